@@ -1,0 +1,1 @@
+"""A module for each family, each with a list called `CASES`."""

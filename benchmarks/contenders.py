@@ -1,0 +1,76 @@
+"""Who runs a case, and the check that each one's result must pass before it is timed."""
+
+import multiprocessing
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+import torch_tileops as tileops
+from torch_tileops.runtime.explanation import explain_call
+
+from .case import Case, Function
+
+OURS = "tileops"
+PEERS = ("eager", "inductor", "inductor-tuned", "quack", "liger")
+TOLERANCE = 0.05
+"""Of the norm of eager's result. It catches a wrong contender; the tests judge accuracy."""
+
+
+def build(name: str, case: Case) -> Function | None:
+    """None if the peer has no such op. Raises ImportError if it is not installed."""
+    if name in (OURS, "eager"):
+        return case.ours if name == OURS else case.eager
+    if name.startswith("inductor"):
+        options: dict[str, Any] = {}
+        if name == "inductor-tuned":
+            options["coordinate_descent_tuning"] = True
+            options["triton.cooperative_reductions"] = case.few_rows
+        return torch.compile(case.eager, dynamic=False, options=options)
+    return case.peers[name]() if name in case.peers else None
+
+
+def with_backward(function: Function, case: Case, inputs: Sequence[torch.Tensor]) -> Function:
+    """If an input requires a gradient, a call runs forward and backward."""
+    if not any(x.requires_grad for x in inputs):
+        return function
+    generator = torch.Generator(inputs[0].device).manual_seed(0)
+    with torch.no_grad():
+        results = tree_leaves(case.eager(*inputs))
+    grads = [torch.empty_like(y).normal_(generator=generator) for y in results]
+
+    def forward_and_backward(*args: torch.Tensor) -> Any:
+        args = tuple(x.detach().requires_grad_(x.requires_grad) for x in args)
+        wanted = [x for x in args if x.requires_grad]
+        return torch.autograd.grad(tree_leaves(function(*args)), wanted, grads)
+
+    return forward_and_backward
+
+
+def check(result: Any, expected: Any) -> None:
+    for got, wanted in zip(tree_leaves(result), tree_leaves(expected), strict=True):
+        got, wanted = got.float(), wanted.float()
+        if torch.equal(got.isnan(), wanted.isnan()):
+            got, wanted = got.nan_to_num(0, 0, 0), wanted.nan_to_num(0, 0, 0)
+        if not (got - wanted).norm() <= TOLERANCE * wanted.norm() + 1e-4:
+            raise AssertionError("its result is not eager's")
+
+
+_cases: list[Case] = []
+
+
+def compile_ahead(cases: Collection[Case]) -> None:
+    """Fill the kernel cache for an H100 on every core. Call it before CUDA starts."""
+    _cases[:] = cases
+    with multiprocessing.get_context("fork").Pool() as pool:
+        pool.map(_compile, range(len(cases)), chunksize=1)
+
+
+def _compile(index: int) -> None:
+    case = _cases[index]
+    with tileops.mode("force"):
+        inputs = case.inputs("meta")
+        explanation = explain_call(case.name, lambda: case.ours(*inputs), "sm_90")
+    if explanation.route:
+        explanation.ptx()

@@ -1,0 +1,64 @@
+"""GPU time per call: CUDA graphs over rotating inputs, the contenders taking turns."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from .case import Function
+
+ROTATED_BYTES = 200_000_000
+"""Four times the L2, so that no call finds its input there."""
+MAX_SETS = 400
+MIN_CALLS = 6
+REPLAYS = 7
+
+Inputs = tuple[torch.Tensor, ...]
+
+
+def size_of(tensors: Any) -> int:
+    return sum(x.numel() * x.itemsize for x in tree_leaves(tensors) if isinstance(x, torch.Tensor))
+
+
+def input_sets(draw: Callable[[str], Inputs]) -> list[Inputs]:
+    first = draw("cuda")
+    count = min(-(-ROTATED_BYTES // max(size_of(first), 1)), MAX_SETS)
+    return [first, *(draw("cuda") for _ in range(count - 1))]
+
+
+def capture(function: Function, sets: Sequence[Inputs]) -> Callable[[], float]:
+    """Returns a function that replays the calls and gives the microseconds of one."""
+    calls = max(len(sets), MIN_CALLS)
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        function(*sets[0])
+        graph.capture_begin()
+        outputs = [function(*sets[i % len(sets)]) for i in range(calls)]
+        graph.capture_end()
+    torch.cuda.synchronize()
+    del outputs  # They were kept until here so that each call writes to memory of its own.
+
+    def replay() -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        graph.replay()  # The timed replay queues behind this one, so no launch gap is timed.
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return start.elapsed_time(end) * 1e3 / calls
+
+    return replay
+
+
+def race(replays: Mapping[str, Callable[[], float]], pause: float = 0) -> dict[str, float]:
+    """Each contender's median. A pause keeps the power limit from slowing large products."""
+    samples: dict[str, list[float]] = {name: [] for name in replays}
+    for _ in range(REPLAYS):
+        for name, replay in replays.items():
+            time.sleep(pause)
+            samples[name].append(replay())
+    return {name: statistics.median(times) for name, times in samples.items()}

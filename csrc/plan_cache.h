@@ -1,0 +1,42 @@
+// One op's plans by key. When it is full, the plan that was used longest ago goes.
+#pragma once
+
+#include <list>
+#include <mutex>
+#include <unordered_map>
+
+#include "plan.h"
+
+namespace tileops {
+
+class PlanCache {
+ public:
+  std::shared_ptr<const Plan> find(std::string_view key) {
+    std::lock_guard lock(mutex_);
+    auto found = index_.find(key);
+    if (found == index_.end()) return nullptr;
+    entries_.splice(entries_.begin(), entries_, found->second);
+    return found->second->second;
+  }
+
+  void insert(std::string_view key, std::shared_ptr<const Plan> plan) {
+    std::lock_guard lock(mutex_);
+    if (index_.contains(key)) return;  // Another thread planned it meanwhile.
+    entries_.emplace_front(key, std::move(plan));
+    index_.emplace(entries_.front().first, entries_.begin());
+    if (entries_.size() > kCapacity) {
+      index_.erase(entries_.back().first);
+      entries_.pop_back();
+    }
+  }
+
+ private:
+  static constexpr size_t kCapacity = 4096;  // A plan takes about 1 KiB.
+  using Entries = std::list<std::pair<std::string, std::shared_ptr<const Plan>>>;
+
+  std::mutex mutex_;
+  Entries entries_;                                                // Most recently used first.
+  std::unordered_map<std::string_view, Entries::iterator> index_;  // Keys are views of the entries' strings.
+};
+
+}  // namespace tileops

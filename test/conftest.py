@@ -1,0 +1,46 @@
+import pytest
+import torch
+
+import torch_tileops as tileops
+from support import KERNEL_DEVICE
+
+NO_GPU = "kernels need an NVIDIA GPU"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip(NO_GPU)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def gpu():
+    """The device that runs kernels, in force mode, so that a fallback fails the test."""
+    if KERNEL_DEVICE is None:
+        pytest.skip(NO_GPU)
+    with tileops.mode("force"):
+        yield KERNEL_DEVICE
+    if torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**31:
+        torch.cuda.empty_cache()  # Other workers share the card.
+
+
+@pytest.fixture
+def device(request):
+    """`gpu` where there is one. Otherwise the CPU, where the ops run eager."""
+    return request.getfixturevalue("gpu") if KERNEL_DEVICE else "cpu"
+
+
+def pytest_terminal_summary(terminalreporter):
+    shares = {}
+    for report in terminalreporter.stats.get("passed", []):
+        for key, (op, served, total) in report.user_properties:
+            if key == "opinfo":
+                before = shares.get(op, (0, 0))
+                shares[op] = before[0] + served, before[1] + total
+    if shares:
+        terminalreporter.section("non-empty OpInfo samples that reached a kernel")
+        terminalreporter.line(", ".join(f"{op} {a}/{b}" for op, (a, b) in sorted(shares.items())))

@@ -1,0 +1,1 @@
+"""Device code that kernels share. Importing any module here imports CuTeDSL."""

@@ -1,0 +1,1 @@
+"""Reductions: one set of kernels, parameterised by the traits in `traits`."""

@@ -1,0 +1,134 @@
+"""Declares the reductions as `torch.ops.tileops.*`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from ..runtime.op import Gradient, Op
+from ..runtime.registry import define
+from . import gradients, recipes
+from .planner import ROUTES
+
+DIMS = "int[1]? dim=None, bool keepdim=False"
+DTYPE = "*, ScalarType? dtype=None"
+MOMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
+
+
+def _reduction(
+    schema: str,
+    aten: str,
+    planner: Callable[..., Any],
+    gradient: Gradient | None = None,
+    autocast: Callable[..., Any] | None = None,
+) -> None:
+    define(Op(schema, planner, ROUTES, aten=aten, gradient=gradient, autocast=autocast))
+
+
+def _is_autocast(x: torch.Tensor) -> bool:
+    return x.is_floating_point() and x.dtype != torch.float64
+
+
+def _float32_result(x: torch.Tensor, *args: Any) -> tuple[Any, ...]:
+    *middle, dtype = args
+    return x, *middle, torch.float32 if dtype is None and _is_autocast(x) else dtype
+
+
+def _float32_input(x: torch.Tensor, *args: Any) -> tuple[Any, ...]:
+    return x.float() if _is_autocast(x) else x, *args
+
+
+for name, aten, trait, gradient, autocast in (
+    ("sum", "sum.dim_IntList", "SumOps", gradients.SUM, _float32_result),
+    ("nansum", "nansum", "NanSumOps", gradients.NANSUM, None),
+    ("mean", "mean.dim", "MeanOps", gradients.MEAN, None),
+):
+    schema = f"{name}(Tensor self, {DIMS}, {DTYPE}) -> Tensor"
+    _reduction(schema, aten, partial(recipes.accumulate, name, trait), gradient, autocast)
+
+# Overloads are tried in order and a miss is slow, so the usual one comes first.
+_reduction(
+    f"prod.dim_int(Tensor self, int dim, bool keepdim=False, {DTYPE}) -> Tensor",
+    "prod.dim_int",
+    partial(recipes.accumulate, "prod", "ProdOps"),
+    gradients.PROD,
+    _float32_result,
+)
+_reduction(
+    f"prod(Tensor self, {DTYPE}) -> Tensor",
+    "prod",
+    lambda target, x, dtype: recipes.accumulate("prod", "ProdOps", target, x, None, False, dtype),
+    gradients.PROD,
+    _float32_result,
+)
+
+for name, kind in (("max", "Max"), ("min", "Min")):
+    _reduction(
+        f"{name}.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
+        f"{name}.dim",
+        partial(recipes.extremum, name, f"{kind}Ops"),
+        gradients.INDEXED_EXTREMUM,
+    )
+    _reduction(
+        f"{name}(Tensor self) -> Tensor",
+        name,
+        partial(recipes.extremum, name, f"A{kind}Ops"),
+        gradients.OVERALL_EXTREMUM,
+    )
+    _reduction(
+        f"a{name}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
+        f"a{name}",
+        partial(recipes.extremum, f"a{name}", f"A{kind}Ops"),
+        gradients.EXTREMA,
+    )
+    _reduction(
+        f"arg{name}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor",
+        f"arg{name}",
+        partial(recipes.extremum, f"arg{name}", f"Arg{kind}Ops"),
+    )
+
+_reduction(
+    "aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)",
+    "aminmax",
+    partial(recipes.extremum, "aminmax", "AMinMaxOps"),
+    gradients.EXTREMA,
+)
+
+for name, trait, returns in (
+    ("var", "VarOps", "Tensor"),
+    ("std", "StdOps", "Tensor"),
+    ("var_mean", "VarMeanOps", "(Tensor, Tensor)"),
+    ("std_mean", "StdMeanOps", "(Tensor, Tensor)"),
+):
+    _reduction(
+        f"{name}({MOMENTS}) -> {returns}",
+        f"{name}.correction",
+        partial(recipes.moments, name, trait),
+        gradients.moments(root=name.startswith("std")),
+    )
+
+_reduction(
+    f"vector_norm(Tensor self, Scalar ord=2, {DIMS}, {DTYPE}) -> Tensor",
+    "linalg_vector_norm",
+    recipes.vector_norm,
+    gradients.VECTOR_NORM,
+    _float32_result,
+)
+_reduction(
+    "logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
+    "logsumexp",
+    recipes.logsumexp,
+    gradients.LOGSUMEXP,
+    _float32_input,
+)
+
+for name, trait in (("all", "AllOps"), ("any", "AnyOps")):
+    schema = f"{name}(Tensor self, {DIMS}) -> Tensor"
+    _reduction(schema, f"{name}.dims", partial(recipes.truth, name, trait))
+
+_reduction(
+    "count_nonzero(Tensor self, int[1] dim=[]) -> Tensor",
+    "count_nonzero.dim_IntList",
+    recipes.count_nonzero,
+)

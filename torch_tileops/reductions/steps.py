@@ -1,0 +1,222 @@
+"""The steps that every reduction kernel is made of: locate, fold, combine, emit."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, Uint8, Uint64, const_expr, cute
+
+from ..primitives.arithmetic import minimum
+from ..primitives.convert import ELEMENT_TYPES, unpack
+from ..primitives.memory import Words, load_global
+from ..primitives.ptx import Value
+from ..primitives.sync import WARP, exchange
+from ..runtime.compiler import pointer_to
+from . import traits
+from .contract import MAX_THREADS, MINOR_AXES, Axis, Config, Outer, Params, Sink, Source
+from .traits import State, Trait
+
+
+class Setup(NamedTuple):
+    """A reduction kernel's compile-time argument."""
+
+    config: Config
+    trait: Trait
+    arch: int
+
+
+def setup_for(config: Config, arch: int) -> Setup:
+    trait = config.trait
+    if isinstance(trait, str):
+        trait = getattr(traits, trait)(acc=ELEMENT_TYPES[config.acc])
+    return Setup(config, trait, arch)
+
+
+def sink_types(config: Config) -> Sink:
+    outputs = tuple(pointer_to(ELEMENT_TYPES[dtype]) for dtype in config.outputs)
+    return Sink(outputs, pointer_to(Uint8), Int64(0), Int64(0), Float32(0), Float32(0))
+
+
+def param_types(config: Config) -> Params:
+    minor = tuple(Axis(Int64(0), Int64(0), Int64(0)) for _ in range(MINOR_AXES))
+    outer = Outer(minor, Int64(0), Int64(0), Int64(0))
+    source = Source(pointer_to(ELEMENT_TYPES[config.dtype]), Int64(0), Int64(0), outer)
+    return Params(source, sink_types(config), Int32(0), Int32(0), Int64(0))
+
+
+@cute.jit
+def locate(outer: Outer, number: Int64) -> tuple[Int64, Int64]:
+    """The offsets, in the input and in the output, of the `number`-th outer position."""
+    offset, out_offset = Int64(0), Int64(0)
+    if outer.minor[0].size > 1:
+        for i in cutlass.range_constexpr(MINOR_AXES):
+            size, stride, out_stride = outer.minor[i]
+            if size > 1:
+                rest = Int64(Uint64(number) // Uint64(size))
+                offset += (number - rest * size) * stride
+                out_offset += (number - rest * size) * out_stride
+                number = rest
+    return offset + number * outer.stride, out_offset + number * outer.out_stride
+
+
+def values_in(words: Words, count: int, trait: Trait, config: Config) -> list[Value]:
+    """The elements of one load, in the trait's accumulator type."""
+    values = unpack(words, ELEMENT_TYPES[config.dtype], count)
+    if config.through is not None:
+        values = [ELEMENT_TYPES[config.through](value) for value in values]
+    return [trait.acc(value) for value in values]
+
+
+def remaining(count: Value) -> Value:
+    """Narrow a positive count for comparisons with the size of one batch."""
+    return Int32(minimum(count, Int64(2**30)))
+
+
+@cute.jit
+def fold_row(
+    trait: Constexpr,
+    config: Constexpr,
+    row: cutlass.Pointer,
+    length: Int64,
+    step: Int64,
+    first: Int64,
+    lanes: Int32,
+    jump: Int64,
+) -> State:
+    """One thread's share of a row.
+
+    The thread takes batches of vectors that start at `first`, `first + jump` and so on, and
+    whose members lie `lanes` vectors apart. In the peeled variant, the vectors start at the row's
+    first aligned address, and the threads with the lowest `first` also take one element each
+    before and after them: there must be a thread for every element of a vector.
+    """
+    vector, loads = config.row_vector, config.row_loads
+    bits = 8 * config.dtype.itemsize
+    head = Int64(0)
+    if const_expr(config.variant == "peeled"):
+        head = minimum((-row.toint() >> (bits // 8).bit_length() - 1) & (vector - 1), length)
+    vectors = (length - head) >> vector.bit_length() - 1
+    pitch = step if const_expr(config.variant == "scalar") else vector
+
+    # Loaded now and folded last, so that their latency is hidden behind the body's.
+    edges = []
+    if const_expr(config.variant == "peeled"):
+        for index, end in ((first, head), (head + vectors * vector + first, length)):
+            edges.append((load_global(row + index, bits, index < end), index, end))
+
+    state = trait.identity()
+    at = first
+    while at < vectors:
+        left = remaining(vectors - at)
+        start = row + (head + at * pitch)
+        batch = [load_global(start, bits * vector)]
+        for i in cutlass.range_constexpr(1, loads):
+            batch.append(
+                load_global(start + i * Int64(lanes) * pitch, bits * vector, i * lanes < left)
+            )
+
+        base = head + at * vector
+        if (loads - 1) * lanes < left:
+            state = _fold_vectors(trait, config, state, batch, base, lanes)
+        else:
+            for i in cutlass.range_constexpr(loads - 1):
+                if i * lanes < left:
+                    index = base + i * lanes * vector
+                    state = _fold_vectors(trait, config, state, [batch[i]], index, lanes)
+        at += jump
+
+    for words, index, end in edges:
+        if index < end:
+            state = trait.combine(state, trait.lift(values_in(words, 1, trait, config)[0], index))
+    return state
+
+
+def _fold_vectors(
+    trait: Trait, config: Config, state: State, batch: Sequence[Words], base: Value, lanes: Value
+) -> State:
+    vector = config.row_vector
+    values = [value for words in batch for value in values_in(words, vector, trait, config)]
+
+    def position(place: Any) -> Value:
+        return base + Int64((place & -vector) * lanes + (place & (vector - 1)))
+
+    return trait.fold(state, values, position)
+
+
+def shared_states(smem: Any, trait: Trait, count: int) -> list[Any]:
+    """Room in shared memory for `count` states: one array for each field."""
+    return [smem.allocate_array(type(field), count).raw_ptr() for field in trait.identity()]
+
+
+def warp_states(smem: Any, trait: Trait) -> list[Any]:
+    """What `combine_lanes` needs: a state for each warp."""
+    return shared_states(smem, trait, MAX_THREADS // WARP)
+
+
+def load_state(planes: Sequence[Any], slot: Value) -> State:
+    return tuple((plane + slot).load() for plane in planes)
+
+
+def store_state(planes: Sequence[Any], slot: Value, state: State) -> None:
+    for plane, field in zip(planes, state, strict=True):
+        (plane + slot).store(field)
+
+
+@cute.jit
+def combine_in_warp(trait: Constexpr, state: State, lanes: Int32) -> State:
+    """Combine within each group of `lanes` neighbours, a power of two up to a warp."""
+    distance = lanes >> 1
+    while distance > 0:
+        state = trait.combine(state, tuple([exchange(field, distance) for field in state]))
+        distance >>= 1
+    return state
+
+
+@cute.jit
+def combine_lanes(trait: Constexpr, state: State, lanes: Int32, by_warp: list[Any]) -> State:
+    """Combine within groups of `lanes` threads: a power of two up to a warp, or the whole CTA."""
+    state = combine_in_warp(trait, state, minimum(lanes, Int32(WARP)))
+    if lanes > WARP:
+        thread = cute.arch.thread_idx()[0]
+        if thread & (WARP - 1) == 0:
+            store_state(by_warp, thread >> 5, state)
+        cute.arch.sync_threads()
+        warps = lanes >> 5
+        state = combine_in_warp(trait, load_state(by_warp, thread & (warps - 1)), warps)
+    return state
+
+
+def scratch_planes(scratch: cute.Pointer, slots: Value, trait: Trait) -> list[Any]:
+    """A pointer to each field's plane, laid out as `Sink` describes."""
+    kinds = [type(field) for field in trait.identity()]
+    planes, address = {}, scratch.toint()
+    for i in sorted(range(len(kinds)), key=lambda i: -kinds[i].width):
+        planes[i] = cutlass.inttoptr(address, cutlass.AddressSpace.gmem, kinds[i])
+        address += slots * (kinds[i].width // 8)
+    return [planes[i] for i in range(len(kinds))]
+
+
+@cute.jit
+def emit(trait: Constexpr, state: State, sink: Sink, slot: Int64) -> None:
+    if sink.slots == 0:
+        _store_results(trait.finish(state), sink.outputs, slot)
+    else:
+        store_state(scratch_planes(sink.scratch, sink.slots, trait), slot, state)
+
+
+def _store_results(results: Sequence[Value], outputs: Sequence[Any], slot: Value) -> None:
+    if len(results) != len(outputs):
+        raise ValueError(f"the trait has {len(results)} results, not {len(outputs)}")
+    for output, result in zip(outputs, results, strict=True):
+        (output.raw_ptr() + slot).store(output.dtype(result))
+
+
+@cute.jit
+def emit_part(trait: Constexpr, state: State, p: Params, slot: Int64, parts: Int32) -> None:
+    """`emit`, for one of the `parts` of a dimension. Other dimensions may be reduced as well."""
+    if const_expr(trait.has_index):
+        span = p.sink.results * parts
+        # The slot's number says where along the other reduced dimensions the state belongs.
+        if (slot >= span) & (state[-1] < p.source.length):
+            state = (*state[:-1], state[-1] + Int64(Uint64(slot) // Uint64(span)) * p.source.length)
+    emit(trait, state, p.sink, slot)

@@ -1,0 +1,63 @@
+"""An op's kernel at the Autograd key. The launcher's gate skips it for calls without gradients."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+
+from .geometry import tensors_in
+from .op import Gradient, Op
+
+KNOWN_DISPATCH = tuple(
+    kind.__torch_dispatch__ for kind in (torch.Tensor, FakeTensor, FunctionalTensor)
+)
+
+
+def kernel_for(op: Op) -> Callable[..., Any]:
+    function = op.gradient and _function_for(op, op.gradient)
+
+    def kernel(*args: Any) -> Any:
+        tensors = tensors_in(args)
+        if any(map(_needs_eager_formulas, tensors)):
+            return op.eager(*args)
+        if function and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            # The gradient formulas are those of real numbers.
+            if any(t.is_complex() for t in tensors):
+                return op.eager(*args)
+            return function.apply(*args)
+        with torch._C._AutoDispatchBelowAutograd():
+            return op.call(*args)
+
+    return kernel
+
+
+def _needs_eager_formulas(tensor: torch.Tensor) -> bool:
+    """Sparse and nested tensors, subclasses such as DTensor, and forward-mode tangents."""
+    return (
+        tensor.layout is not torch.strided
+        or tensor.is_nested
+        or type(tensor).__torch_dispatch__ not in KNOWN_DISPATCH
+        # The current level is not set inside a compiled graph, so it is named.
+        or forward_ad.unpack_dual(tensor, level=0).tangent is not None
+    )
+
+
+def _function_for(op: Op, gradient: Gradient) -> Any:
+    def forward(ctx: Any, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            results = (gradient.forward or op.call)(*args)
+        if not isinstance(results, tuple):
+            results = (results,)
+        gradient.save(ctx, results, *args)
+        count = len(op.overload._schema.returns)
+        return results[0] if count == 1 else results[:count]
+
+    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        leading = gradient.backward(ctx, *grads)
+        return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(f"Tileops{op.name.title().replace('_', '')}", (torch.autograd.Function,), methods)

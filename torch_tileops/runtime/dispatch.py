@@ -1,0 +1,121 @@
+"""What happens in Python when the launcher has no plan for a call, or the plan is a decline."""
+
+import functools
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from . import counters, geometry, kernels, launcher, modes, wire
+from .geometry import Geometry, Gpu, Target
+from .modes import Declined, log
+from .op import Op
+from .plan import Decline, Plan
+
+OLDEST_ARCH = 80
+AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA).add(
+    torch._C.DispatchKey.AutocastCPU
+)
+
+
+def plan_call(op: Op, args: Sequence[Any], gpu: Gpu | None = None) -> Plan | Decline:
+    """Plan in the current mode, for `gpu` or else for the GPU that holds the tensors."""
+    mode = modes.current
+    if mode.name == "eager":
+        return Decline("the mode is 'eager'")
+    tensors = geometry.tensors_in(args)
+    device = device_of(tensors)
+    for tensor in tensors:
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            return Decline("only dense, strided tensors are served")
+        if tensor.device != device and not (tensor.is_cpu and tensor.dim() == 0):
+            return Decline("the tensors are on different devices")
+    if gpu is None:
+        if device.type.upper() != (launcher.backend or "CUDA"):
+            return Decline(f"the tensors are on {device}, and kernels run on CUDA devices")
+        if not launcher.backend:
+            return Decline(launcher.absence)
+        gpu = geometry.installed_gpu(device.index)
+    if gpu.arch < OLDEST_ARCH:
+        return Decline(f"the GPU is sm_{gpu.arch}, and kernels need sm_{OLDEST_ARCH} or later")
+    target = Target(gpu, mode.name == "force", mode.route if mode.route in op.routes else None)
+    return op.planner(target, *geometry.describe(args, op.is_run_time, device))
+
+
+def words_for(op: Op, args: Sequence[Any]) -> list[int]:
+    """The launcher's question on a key that it has not seen."""
+    answer = _prepare(op, args)
+    if isinstance(answer, Decline):
+        _report(op, args, f"declined: {answer.reason}")
+        return wire.no_plan(wire.REFUSED if modes.current.name == "force" else wire.DECLINED)
+    route, words = answer
+    _report(op, args, f"route {route}")
+    return words
+
+
+def fall_back(op: Op, args: Sequence[Any]) -> Any:
+    """Run a call in eager, as every call on the CPU is."""
+    force = modes.current.name == "force"
+    reason = ""
+    if force or log.isEnabledFor(logging.INFO):
+        complex_scalar = any(isinstance(arg, complex) for arg in args)
+        answer = None if complex_scalar else _prepare(op, args)
+        reason = answer.reason if isinstance(answer, Decline) else "an argument cannot be keyed"
+        _report(op, args, f"declined: {reason}")
+    if force and op.overload._schema.is_mutable:
+        args = [arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
+    # Autocast has been applied. A second pass could give another dtype than a served call has.
+    with torch._C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS):
+        return run_declined(op.name, reason, lambda: op.eager(*args))
+
+
+def run_declined(name: str, reason: str, eager: Callable[[], Any]) -> Any:
+    """In `force` mode too, eager goes first: a bad argument raises what eager raises."""
+    result = eager()
+    if not torch.compiler.is_compiling():
+        counters.declines[name] += 1
+        if modes.current.name == "force":
+            raise Declined(f"tileops.{name} has no kernel for this call: {reason}")
+    return result
+
+
+def _prepare(op: Op, args: Sequence[Any]) -> tuple[str, list[int]] | Decline:
+    """Plan a call and load its kernels. Returns the route and the launcher's words."""
+    plan = plan_call(op, args)
+    if isinstance(plan, Decline):
+        return plan
+    index = device_of(geometry.tensors_in(args)).index or 0
+    gpu = geometry.installed_gpu(index)
+    try:
+        loaded = [kernels.kernel(launch.kernel, gpu, index, op.name) for launch in plan.launches]
+        return plan.route, wire.encode(plan, loaded)
+    except (kernels.Unavailable, OverflowError) as error:
+        return Decline(str(error))
+
+
+def device_of(tensors: Sequence[torch.Tensor]) -> torch.device:
+    for tensor in tensors:
+        if not tensor.is_cpu:
+            return tensor.device
+    return tensors[0].device
+
+
+def _report(op: Op, args: Sequence[Any], outcome: str) -> None:
+    if log.isEnabledFor(logging.INFO):
+        shown = [_show(arg, run_time) for arg, run_time in zip(args, op.is_run_time, strict=True)]
+        _log_once(f"tileops.{op.overload_name}({', '.join(shown)}): {outcome}")
+
+
+@functools.lru_cache(maxsize=4096)
+def _log_once(line: str) -> None:
+    log.info(line)
+
+
+def _show(arg: Any, run_time: bool) -> str:
+    if not isinstance(arg, torch.Tensor):
+        return type(arg).__name__ if run_time else repr(arg)
+    if arg.layout is not torch.strided or arg.is_nested:
+        return f"{arg.dtype} {arg.layout}"
+    seen: Geometry = geometry.geometry_of(arg)
+    return f"{seen.dtype}{list(seen.shape)} strides {list(seen.strides)} +{seen.misalignment}B"

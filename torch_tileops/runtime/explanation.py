@@ -1,0 +1,74 @@
+"""Plans a call without running it."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from . import dispatch, geometry, kernels
+from .geometry import Gpu
+from .op import Op
+from .plan import Decline, Plan
+from .registry import OPS
+
+
+class Explanation:
+    """How a call would run."""
+
+    def __init__(self, op: str, answer: Plan | Decline, arch: int) -> None:
+        self._op, self._arch = op, arch
+        self._plan = answer if isinstance(answer, Plan) else None
+        self.route: str | None = answer.route if isinstance(answer, Plan) else None
+        self.reason: str | None = answer.reason if isinstance(answer, Decline) else None
+
+    def ptx(self) -> str:
+        """The PTX of the call's kernels, compiled if need be."""
+        if self._plan is None:
+            raise ValueError(f"tileops.{self._op} runs no kernel here: {self.reason}")
+        specs = dict.fromkeys(launch.kernel for launch in self._plan.launches)
+        return "\n".join(kernels.binary(spec, self._arch, self._op).ptx for spec in specs)
+
+    def __repr__(self) -> str:
+        if self._plan is None:
+            return f"tileops.{self._op}: declined: {self.reason}"
+        lines = [f"tileops.{self._op}: route {self.route} on sm_{self._arch}"]
+        for launch in self._plan.launches:
+            line = f"  tileops_{launch.kernel.name}: {launch.grid} x {launch.block} threads"
+            lines.append(line + (f" in clusters of {launch.cluster}" if launch.cluster > 1 else ""))
+        scratch = sum(math.prod(b.shape) * b.dtype.itemsize for b in self._plan.scratch)
+        return "\n".join([*lines, f"  scratch: {scratch} bytes"])
+
+
+class _Reached(Exception):
+    def __init__(self, op: Op, args: tuple[Any, ...]) -> None:
+        self.op, self.arguments = op, args
+
+
+class _StopAtFirstOp(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.namespace != "tileops":
+            return func(*args, **(kwargs or {}))
+        op = OPS[func.name().removeprefix("tileops::")]
+        raise _Reached(op, op.complete(args, kwargs or {}))
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # Skipping Dynamo would import it, which takes seconds.
+
+
+def explain_call(name: str, call: Callable[[], object], arch: str | None) -> Explanation:
+    """Explain the first op that `call` reaches, with the arguments that the dispatcher made."""
+    gpu: Gpu | None = None if arch is None else geometry.typical_gpu(arch)
+    try:
+        with torch.no_grad(), _StopAtFirstOp():
+            call()
+    except _Reached as reached:
+        op, args = reached.op, reached.arguments
+    else:
+        return Explanation(name, Decline("PyTorch answers this call without a kernel of ours"), 0)
+    answer = dispatch.plan_call(op, args, gpu)
+    if gpu is None and isinstance(answer, Plan):
+        gpu = geometry.installed_gpu(dispatch.device_of(geometry.tensors_in(args)).index or 0)
+    return Explanation(name, answer, gpu.arch if gpu else 0)

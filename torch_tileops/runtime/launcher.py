@@ -1,0 +1,38 @@
+"""Loads the C++ launcher. Without it, every op runs eager."""
+
+import ctypes
+import warnings
+
+import torch
+
+from . import build
+
+DRIVER = "libcuda.so.1"
+
+backend: str | None = None
+"""The dispatch key that the launcher serves, or None while it is not loaded."""
+absence = "this machine has no NVIDIA driver, or PyTorch was built without CUDA"
+"""Why it is not loaded."""
+
+
+def start() -> None:
+    """Load the launcher if this machine could run a kernel. This does not initialise CUDA."""
+    global absence
+    if torch.version.cuda is None:
+        return
+    try:
+        ctypes.CDLL(DRIVER)
+    except OSError:
+        return
+    try:
+        load(DRIVER, "CUDA")
+    except (OSError, RuntimeError) as error:
+        absence = f"the launcher, which needs a C++20 compiler, could not be built: {error}"
+        warnings.warn(f"tileops runs every op in eager, because {absence}", stacklevel=2)
+
+
+def load(driver: str, dispatch_key: str) -> None:
+    global backend
+    torch.ops.load_library(str(build.launcher_library()))
+    torch.ops._tileops.open_driver(driver)
+    backend = dispatch_key

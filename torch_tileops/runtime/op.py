@@ -1,0 +1,85 @@
+"""The declaration of an op, from which its registration, `explain` and the tests all derive."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from .plan import Decline, Plan
+
+
+class Gradient(NamedTuple):
+    save: Callable[..., None]
+    """`save(ctx, results, *args)` keeps what `backward` needs. `results` is always a tuple."""
+    backward: Callable[..., Sequence[torch.Tensor | None]]
+    """`backward(ctx, *grads)` returns the gradients of the leading arguments."""
+    forward: Callable[..., tuple[Any, ...]] | None = None
+    """Runs in the op's place, to return statistics for `save` after the op's own results."""
+
+
+@dataclass(frozen=True, eq=False)
+class Op:
+    """One overload. Its callbacks get every argument of the schema, in order and by position."""
+
+    schema: str
+    planner: Callable[..., Plan | Decline]
+    """`planner(target, *args)`, with tensors as `Geometry` and run-time scalars as `Scalar`."""
+    routes: tuple[str, ...]
+    aten: str | None = None
+    """An ATen overload with the same arguments, which declined calls reach without Python."""
+    reference: Callable[..., Any] | None = None
+    """The op in eager PyTorch. By default, `aten`."""
+    fake: Callable[..., Any] | None = None
+    """By default, the reference."""
+    gradient: Gradient | None = None
+    """None if no result is differentiable."""
+    run_time: tuple[str, ...] = ()
+    """The scalar arguments whose values are kept out of the key."""
+    autocast: Callable[..., Sequence[Any]] | None = None
+    """Maps the arguments to those that the op takes under CUDA autocast."""
+
+    @functools.cached_property
+    def overload_name(self) -> str:
+        return self.schema.partition("(")[0]
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.overload_name.partition(".")[0]
+
+    @functools.cached_property
+    def overload(self) -> Any:
+        return _find_overload(torch.ops.tileops, self.overload_name)
+
+    @functools.cached_property
+    def is_run_time(self) -> tuple[bool, ...]:
+        return tuple(name in self.run_time for name, _, _ in self._formals)
+
+    def complete(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """Every argument by position. The dispatcher leaves out those that equal their default."""
+        rest = [kwargs.get(name, default) for name, default, _ in self._formals[len(args) :]]
+        return (*args, *rest)
+
+    def call(self, *args: Any) -> Any:
+        return self._call(self.overload, args)
+
+    def eager(self, *args: Any) -> Any:
+        if self.reference is not None:
+            return self.reference(*args)
+        assert self.aten is not None
+        return self._call(_find_overload(torch.ops.aten, self.aten), args)
+
+    def _call(self, overload: Any, args: Sequence[Any]) -> Any:
+        pairs = zip(self._formals, args, strict=True)
+        keywords = {name: value for (name, _, keyword_only), value in pairs if keyword_only}
+        return overload(*args[: len(args) - len(keywords)], **keywords)
+
+    @functools.cached_property
+    def _formals(self) -> list[tuple[str, Any, bool]]:
+        return [(a.name, a.default_value, a.kwarg_only) for a in self.overload._schema.arguments]
+
+
+def _find_overload(namespace: Any, overload_name: str) -> Any:
+    name, _, overload = overload_name.partition(".")
+    return getattr(getattr(namespace, name), overload or "default")

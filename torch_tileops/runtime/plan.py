@@ -1,0 +1,105 @@
+"""A planner's answer: a `Plan`, which is data that holds no tensor, or a `Decline`."""
+
+import enum
+import struct
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+
+class KernelSpec(NamedTuple):
+    """Names a kernel without importing CuTeDSL."""
+
+    name: str
+    """The op and the route. The profiler shows it after `tileops_`."""
+    module: str
+    """Has `program(config, arch)`, which returns a `compiler.Program`."""
+    config: Hashable
+    """All that the code depends on, and never a size. Its `repr` names the cache entry."""
+
+
+class Source(enum.IntEnum):
+    ARGUMENT_ADDRESS = 0
+    BUFFER_ADDRESS = 1
+    AS_INT64 = 2
+    AS_FLOAT64 = 3
+
+
+@dataclass(slots=True)
+class Reference:
+    """A kernel parameter that the launcher fills in on every call."""
+
+    source: Source
+    index: int
+    offset: int = 0
+
+    def __add__(self, offset: int) -> "Reference":
+        """The address `offset` bytes further on."""
+        return Reference(self.source, self.index, self.offset + offset)
+
+
+@dataclass(slots=True)
+class TensorMap:
+    """A view for TMA, innermost dimension first. It is encoded on every call."""
+
+    base: Reference
+    itemsize: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In bytes, for every dimension but the innermost."""
+    box: tuple[int, ...]
+    swizzle: int
+    """In bytes: 0, 32, 64 or 128."""
+
+
+class Buffer(NamedTuple):
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+class Launch(NamedTuple):
+    kernel: KernelSpec
+    grid: int
+    block: int
+    params: tuple[Any, ...]
+    """Integers, `Reference`s and `TensorMap`s, in tuples nested like the kernel's own."""
+    cluster: int = 1
+    shared_bytes: int = 0
+    """Shared memory beyond what the kernel allocates at compile time."""
+
+
+class Plan(NamedTuple):
+    route: str
+    outputs: tuple[Buffer | None, ...]
+    launches: tuple[Launch, ...]
+    scratch: tuple[Buffer, ...] = ()
+
+
+class Decline(NamedTuple):
+    reason: str
+    """A sentence that a user can act on."""
+
+
+def buffer_address(index: int) -> Reference:
+    """The address of one of a plan's buffers. Outputs are numbered first, then scratch."""
+    return Reference(Source.BUFFER_ADDRESS, index)
+
+
+def scratch_bytes(count: int) -> Buffer:
+    return Buffer((count,), (1,), torch.uint8)
+
+
+def float32_bits(value: float) -> int:
+    """A constant for a `Float32` parameter."""
+    return int(struct.unpack("i", struct.pack("f", value))[0])
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+def ceil_power_of_two(value: int) -> int:
+    return 1 << max(value - 1, 0).bit_length()

@@ -1,0 +1,64 @@
+"""Registers declared ops with PyTorch's dispatcher, and lays the launcher over them."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import autograd, counters, dispatch, launcher, modes
+from .op import Op
+
+OPS: dict[str, Op] = {}
+"""By overload name, such as "sum" and "max.dim"."""
+
+# Keys that CompositeExplicitAutograd does not cover.
+OTHER_BACKENDS = ("NestedTensorCPU", "NestedTensorCUDA")
+
+_library = torch.library.Library("tileops", "DEF")
+_planners = torch.library.Library("_tileops_plan", "DEF")
+
+launcher.start()
+
+
+def define(op: Op) -> Any:
+    """Make `torch.ops.tileops.NAME` exist, and return the overload."""
+    OPS[op.overload_name] = op
+    modes.ROUTES.update(op.routes)
+    _library.define(op.schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+
+    def implement(key: str, kernel: Callable[..., Any]) -> None:
+        _library.impl(op.overload_name, _by_position(op, kernel), key)
+
+    for key in ("CompositeExplicitAutograd", *OTHER_BACKENDS):
+        implement(key, lambda *args: dispatch.fall_back(op, args))
+    implement("Autograd", autograd.kernel_for(op))
+    implement("FuncTorchDynamicLayerFrontMode", op.eager)  # torch.func transforms eager's ops.
+    if op.autocast:
+        implement("AutocastCUDA", functools.partial(_call_under_autocast, op, op.autocast))
+        implement("AutocastCPU", op.eager)
+    fake = _by_position(op, op.fake or op.eager)
+    torch.library.register_fake(f"tileops::{op.overload_name}", fake, lib=_library)
+    if launcher.backend:
+        bind(op)
+    return op.overload
+
+
+def bind(op: Op) -> None:
+    """No other thread may be dispatching the op, so this is never left to its first call."""
+    signature = op.schema.rpartition("->")[0].replace("(a!)", "")
+    _planners.define(f"{signature}-> int[]")
+    planner = _by_position(op, lambda *args: dispatch.words_for(op, args))
+    _planners.impl(op.overload_name, planner, "CompositeExplicitAutograd")
+    run_time = sum(flag << position for position, flag in enumerate(op.is_run_time))
+    torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, run_time)
+    counters.bound.append(op.overload_name)
+
+
+def _by_position(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *args, **kwargs: function(*op.complete(args, kwargs))
+
+
+def _call_under_autocast(op: Op, rule: Callable[..., Any], *args: Any) -> Any:
+    with torch._C._ExcludeDispatchKeyGuard(dispatch.AUTOCAST_KEYS):
+        return op.call(*rule(*args))
