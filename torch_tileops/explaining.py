@@ -2,11 +2,8 @@
 
 from typing import Any
 
-import torch_tileops
-
+from . import functions
 from .runtime.explanation import Explanation, explain_call
-
-NOT_OPS = ("Declined", "explain", "mode", "stats")
 
 
 def explain(op: str, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Explanation:
@@ -15,7 +12,7 @@ def explain(op: str, /, *args: Any, arch: str | None = None, **kwargs: Any) -> E
     Given an `arch` such as "sm_90", it plans for a typical card of that architecture, and the
     tensors may be on any device, "meta" included.
     """
-    names = [name for name in torch_tileops.__all__ if name not in NOT_OPS]
+    names = sorted(functions.__all__)
     if op not in names:
         raise ValueError(f"op must be one of {', '.join(names)}, but got {op!r}")
-    return explain_call(op, lambda: getattr(torch_tileops, op)(*args, **kwargs), arch)
+    return explain_call(op, lambda: getattr(functions, op)(*args, **kwargs), arch)

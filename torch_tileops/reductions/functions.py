@@ -12,6 +12,29 @@ from torch import Tensor, return_types
 from ..runtime.dispatch import run_declined
 from . import ops as ops
 
+__all__ = [
+    "all",
+    "amax",
+    "amin",
+    "aminmax",
+    "any",
+    "argmax",
+    "argmin",
+    "count_nonzero",
+    "logsumexp",
+    "max",
+    "mean",
+    "min",
+    "nansum",
+    "prod",
+    "std",
+    "std_mean",
+    "sum",
+    "var",
+    "var_mean",
+    "vector_norm",
+]
+
 Dims = Sequence[int] | int | None
 DType = torch.dtype | None
 Out = Tensor | None

@@ -1,0 +1,1 @@
+"""Elementwise ops, each an expression for one kernel."""

@@ -1,0 +1,1 @@
+"""Fused ops over the last dimension, with fused backward."""
