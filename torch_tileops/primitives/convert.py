@@ -1,22 +1,42 @@
-"""Element types, and the way from words in memory to values in registers."""
+"""Element types, and the ways between words in memory and values in registers."""
 
 from collections.abc import Sequence
 
 import cutlass
 import torch
-from cutlass import BFloat16, Float16, Float32, Uint16, Uint32, Uint64
+from cutlass import (
+    BFloat16,
+    Float8E4M3FN,
+    Float8E5M2,
+    Float16,
+    Float32,
+    Int32,
+    Uint16,
+    Uint32,
+    Uint64,
+)
 
-from .ptx import Value, ValueType, inline
+from .arithmetic import select
+from .ptx import Value, ValueType, inline, instruction, require_arch
 
 ELEMENT_TYPES: dict[torch.dtype, ValueType] = {
     torch.bool: cutlass.Uint8,
-    torch.int32: cutlass.Int32,
+    torch.int8: cutlass.Int8,
+    torch.uint8: cutlass.Uint8,
+    torch.int16: cutlass.Int16,
+    torch.int32: Int32,
     torch.int64: cutlass.Int64,
+    torch.float8_e4m3fn: Float8E4M3FN,
+    torch.float8_e5m2: Float8E5M2,
     torch.float16: Float16,
     torch.bfloat16: BFloat16,
     torch.float32: Float32,
     torch.float64: cutlass.Float64,
 }
+
+_PAIRS = {Float16: "f16x2", BFloat16: "bf16x2", Float8E4M3FN: "e4m3x2", Float8E5M2: "e5m2x2"}
+# The least f32 that rounds past the largest finite value. 464 is a tie that rounds down.
+_FP8_OVERFLOW = {Float8E4M3FN: 464 + 2.0**-15, Float8E5M2: 61440.0}
 
 
 def unpack(words: Sequence[Value], element: ValueType, count: int) -> list[Value]:
@@ -33,9 +53,58 @@ def _extract(word: Value, element: ValueType, position: int) -> Value:
     if element is BFloat16:
         return (word & Uint32(0xFFFF0000) if position else word << 16).bitcast(Float32)
     if element is Float16:
-        halves = inline("mov.b32 {$0, $1}, $2;", [Uint16, Uint16], [word])
-        return Float32(halves[position].bitcast(Float16))
-    return ((word >> 8 * position) & 0xFF).bitcast(cutlass.Int32)
+        return Float32(_halves(word)[position].bitcast(Float16))
+    if element in _FP8_OVERFLOW:
+        require_arch(89, "an fp8 conversion")
+        pair = instruction(f"cvt.rn.f16x2.{_PAIRS[element]}", Uint32, _halves(word)[position // 2])
+        return _extract(pair, Float16, position % 2)
+    if element.signed:
+        return (word << 32 - element.width * (position + 1)).bitcast(Int32) >> 32 - element.width
+    return ((word >> element.width * position) & (1 << element.width) - 1).bitcast(Int32)
+
+
+def _halves(word: Value) -> list[Value]:
+    return inline("mov.b32 {$0, $1}, $2;", [Uint16, Uint16], [word])
+
+
+def pack(values: Sequence[Value], element: ValueType, *, saturate: bool = True) -> list[Value]:
+    """The inverse of `unpack`. Bits past the last element are unspecified.
+
+    Narrow floats are given as `Float32` and are rounded to the nearest, ties to even. Narrow
+    integers are given as `Int32` and keep their low bits. An fp8 overflow gives the largest finite
+    value if `saturate`, and otherwise infinity (e5m2) or NaN (e4m3fn).
+    """
+    if element.width >= 32:
+        return [word for value in values for word in to_words(element(value))]
+    per_word = 32 // element.width
+    padded = [*values, *[values[-1]] * (-len(values) % per_word)]
+    groups = [padded[i : i + per_word] for i in range(0, len(padded), per_word)]
+    if element in _FP8_OVERFLOW:
+        return [_pack_fp8(group, element, saturate) for group in groups]
+    if element in _PAIRS:
+        return [instruction(f"cvt.rn.{_PAIRS[element]}.f32", Uint32, b, a) for a, b in groups]
+    if element.width == 16:
+        return [permute_bytes(a, b, 0x5410) for a, b in groups]
+    pairs = [(permute_bytes(a, b, 0x40), permute_bytes(c, d, 0x40)) for a, b, c, d in groups]
+    return [permute_bytes(low, high, 0x5410) for low, high in pairs]
+
+
+def _pack_fp8(values: Sequence[Value], element: ValueType, saturate: bool) -> Value:
+    require_arch(89, "an fp8 conversion")
+    name = f"cvt.rn.satfinite.{_PAIRS[element]}.f32"
+    halves = [instruction(name, Uint16, values[i + 1], values[i]) for i in (0, 2)]
+    word = inline("mov.b32 $0, {$1, $2};", [Uint32], halves)[0]
+    if not saturate:
+        # The hardware only saturates. In both formats, the next code is the one wanted.
+        for i, value in enumerate(values):
+            overflows = instruction("abs.f32", Float32, value) >= _FP8_OVERFLOW[element]
+            word = select(overflows, word + Uint32(1 << 8 * i), word)
+    return word
+
+
+def permute_bytes(low: Value, high: Value, selector: Value | int) -> Value:
+    """Hex digit i of `selector` says which byte of `high:low`, 0 to 7, becomes byte i."""
+    return instruction("prmt.b32", Uint32, low, high, Uint32(selector))
 
 
 def to_words(value: Value) -> list[Value]:
@@ -46,6 +115,7 @@ def to_words(value: Value) -> list[Value]:
 
 
 def from_words(words: Sequence[Value], kind: ValueType) -> Value:
+    """The 32- or 64-bit value that has these bits."""
     if kind.width == 32:
         return words[0].bitcast(kind)
     return inline("mov.b64 $0, {$1, $2};", [Uint64], words)[0].bitcast(kind)

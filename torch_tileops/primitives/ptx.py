@@ -7,6 +7,7 @@ import cutlass
 from cutlass import Boolean, Float32, Float64, Int32, Int64
 from cutlass._mlir import ir
 from cutlass._mlir.dialects import llvm
+from cutlass.cutlass_dsl import CuTeDSL
 
 Value = Any
 """A run-time scalar: an instance of one of CuTeDSL's numeric types."""
@@ -55,6 +56,14 @@ def address_of(pointer: Any) -> Value:
     kind = Int32 if is_shared else Int64
     raw: ir.Value = pointer.llvm_ptr
     return kind(llvm.ptrtoint(kind.mlir_type, raw))
+
+
+def require_arch(oldest: int, feature: str) -> None:
+    """Fail while tracing, with the reason, where the assembler would reject an instruction."""
+    target = CuTeDSL._get_dsl().get_arch_enum()
+    arch = 10 * target.major + target.minor
+    if arch < oldest:
+        raise ValueError(f"{feature} needs sm_{oldest} or later, but the target is sm_{arch}")
 
 
 def _constraint(kind: ValueType) -> str:
