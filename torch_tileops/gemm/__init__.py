@@ -1,1 +1,1 @@
-"""Matrix products on the tensor cores."""
+"""Matrix products on tensor cores."""

@@ -1,1 +1,70 @@
-__all__: list[str] = []
+"""`tileops.NAME` for each matrix product, with the arguments of its PyTorch namesake.
+
+A call with `out=` is left to eager.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.dispatch import run_declined
+from . import ops as ops
+
+__all__ = ["addmm", "bmm", "linear", "mm"]
+
+_ops = torch.ops.tileops
+
+
+def _into(
+    name: str, namesake: Callable[..., Tensor], *args: Any, out_dtype: Any, **kwargs: Any
+) -> Tensor:
+    typed = () if out_dtype is None else (out_dtype,)
+    return run_declined(name, "out= is not served", lambda: namesake(*args, *typed, **kwargs))
+
+
+def mm(
+    input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`torch.mm`."""
+    if out is not None:
+        return _into("mm", torch.mm, input, mat2, out_dtype=out_dtype, out=out)
+    if out_dtype is None:
+        return _ops.mm.default(input, mat2)
+    return _ops.mm.dtype(input, mat2, out_dtype)
+
+
+def bmm(
+    input: Tensor, mat2: Tensor, out_dtype: torch.dtype | None = None, *, out: Tensor | None = None
+) -> Tensor:
+    """`torch.bmm`."""
+    if out is not None:
+        return _into("bmm", torch.bmm, input, mat2, out_dtype=out_dtype, out=out)
+    if out_dtype is None:
+        return _ops.bmm.default(input, mat2)
+    return _ops.bmm.dtype(input, mat2, out_dtype)
+
+
+def addmm(
+    input: Tensor,
+    mat1: Tensor,
+    mat2: Tensor,
+    out_dtype: torch.dtype | None = None,
+    *,
+    beta: complex = 1,
+    alpha: complex = 1,
+    out: Tensor | None = None,
+) -> Tensor:
+    """`torch.addmm`."""
+    if out is not None:
+        tensors, factors = (input, mat1, mat2), {"beta": beta, "alpha": alpha}
+        return _into("addmm", torch.addmm, *tensors, out_dtype=out_dtype, **factors, out=out)
+    if out_dtype is None:
+        return _ops.addmm.default(input, mat1, mat2, beta=beta, alpha=alpha)
+    return _ops.addmm.dtype(input, mat1, mat2, out_dtype, beta=beta, alpha=alpha)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`."""
+    return _ops.linear.default(input, weight, bias)

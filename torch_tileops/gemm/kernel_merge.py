@@ -1,0 +1,59 @@
+"""Adds up, in a fixed order, the partial products of the splits of K, and applies the epilogue."""
+
+from typing import NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, cute
+
+from ..primitives.convert import unpack
+from ..primitives.memory import load_global
+from ..primitives.sync import exchange, follow_previous_kernel
+from ..runtime.compiler import Program
+from . import steps
+from .contract import MERGE_COLUMNS, MERGE_THREADS, Epilogue, MergeParams
+
+LOADS_IN_FLIGHT = 8
+
+
+class Setup(NamedTuple):
+    epilogue: Epilogue
+    arch: int
+
+
+@cute.kernel
+def merge_kernel(p: MergeParams, setup: Constexpr) -> None:
+    """`1 << p.shift` lanes take turns at the splits of four columns, and the first emits them.
+
+    The planner splits only small results, so their elements are counted in 32 bits.
+    """
+    sink, lanes = p.sink, Int32(1) << p.shift
+    thread = cute.arch.block_idx()[0] * MERGE_THREADS + cute.arch.thread_idx()[0]
+    lane, vectors = thread & (lanes - 1), cute.ceil_div(sink.n, MERGE_COLUMNS)
+    line, vector = steps.divide(thread >> p.shift, vectors)
+    batch, row = steps.divide(line, sink.m)
+    plane_bytes = Int64(sink.m * vectors) * 16
+    first = p.parts + batch * p.splits * plane_bytes + Int64(row * vectors + vector) * 16
+
+    follow_previous_kernel(setup.arch)
+    sums = [Float32(0) for _ in range(MERGE_COLUMNS)]
+    for start in range(lane, p.splits, lanes * LOADS_IN_FLIGHT):
+        loaded = []
+        for i in cutlass.range_constexpr(LOADS_IN_FLIGHT):
+            split = start + i * lanes
+            wanted = (split < p.splits) & (line < p.rows)
+            loaded.append(load_global(first + split * plane_bytes, 128, wanted))
+        for i in cutlass.range_constexpr(LOADS_IN_FLIGHT):
+            part = unpack(loaded[i], Float32, MERGE_COLUMNS)
+            sums = [sums[j] + part[j] for j in range(MERGE_COLUMNS)]
+    for bit in range(p.shift):
+        sums = [total + exchange(total, Int32(1) << bit) for total in sums]
+
+    emits = (lane == 0) & (line < p.rows)
+    columns = [vector * MERGE_COLUMNS + j for j in range(MERGE_COLUMNS)]
+    cells = [steps.Cell(row, column, emits & (column < sink.n)) for column in columns]
+    steps.emit(sink, setup.epilogue, batch, cells, sums)
+
+
+def program(epilogue: Epilogue, arch: int) -> Program:
+    params = MergeParams(Int64(0), Int32(0), Int32(0), Int32(0), steps.sink_types())
+    return Program(merge_kernel, params, Setup(epilogue, arch), MERGE_THREADS)

@@ -1,0 +1,249 @@
+"""A tiled, pipelined product on `wmma` instructions, for sm_80 and later and for any strides."""
+
+import math
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+
+from ..primitives import async_copy, wmma
+from ..primitives.arithmetic import select
+from ..primitives.convert import ELEMENT_TYPES
+from ..primitives.memory import load_global, store_shared
+from ..primitives.ptx import Value, address_of
+from ..primitives.sync import WARP, follow_previous_kernel
+from ..primitives.wmma import SIDE, Fragment
+from ..runtime.compiler import Program
+from . import steps
+from .contract import (
+    ITEMSIZE,
+    VECTOR,
+    Config,
+    Operand,
+    Sink,
+    WmmaParams,
+    wmma_tile_shape,
+    wmma_warps,
+)
+
+PADDING = VECTOR
+"""Elements after each line of a tile, which put eight successive lines on different banks."""
+SLAB_PADDING = 8
+"""The same for the f32 sums, which are stored two at a time."""
+CELLS_IN_FLIGHT = 8
+
+
+class Setup(NamedTuple):
+    config: Config
+    arch: int
+
+
+class Stream(NamedTuple):
+    """A thread's share of an operand's tiles: the same place in every few lines."""
+
+    source: Value
+    """The address of its first element at K = 0."""
+    line_bytes: Value
+    k_bytes: Value
+    rows_left: Value
+    """From its first row to the operand's end."""
+    k_offset: Value
+    target: Value
+    """The address of its first element in stage 0."""
+
+
+@cute.kernel
+def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
+    """A CTA computes one item, and each warp a block of its tile, as a grid of fragments.
+
+    Tiles are copied `stages - 1` steps ahead of their use, and fragments are loaded one ahead.
+    For "vector" loads the planner guarantees that every line starts on 16 bytes.
+    """
+    config = setup.config
+    depth, slices, stages = config.tile[2], config.tile[2] // SIDE, config.stages
+    smem = cutlass.memory.SmemAllocator()
+    ring = smem.allocate_array(
+        ELEMENT_TYPES[config.dtype], stages * _stage_elements(config), byte_alignment=128
+    )
+    item = steps.locate(p.work, cute.arch.block_idx()[0], config)
+    streams = [
+        _stream(config, 0, p.a, item.batch, item.row, p.sink.m, ring),
+        _stream(config, 1, p.b, item.batch, item.column, p.sink.n, ring),
+    ]
+    warp = cute.arch.warp_idx()
+    down, across = steps.divide(warp, wmma_warps(config)[1])
+    corner = (down * _warp_extent(config, 0), across * _warp_extent(config, 1))
+
+    follow_previous_kernel(setup.arch)
+    for ahead in cutlass.range_constexpr(stages - 1):
+        held = _fetch(
+            config, streams, item.k_start + ahead * depth, item.k_stop, Int32(ahead), 0, 1
+        )
+        _finish_fetch(config, held)
+    fragments = _load_fragments(config, ring, corner, Int32(0), 0)
+
+    sums = [wmma.zeros() for _ in range(len(fragments[0]) * len(fragments[1]))]
+    stage, free = Int32(0), Int32(stages - 1)
+    for k in range(item.k_start + (stages - 1) * depth, item.k_stop + (stages - 1) * depth, depth):
+        pending: list[Any] = []
+        for index in cutlass.range_constexpr(slices):
+            if const_expr(index == slices - 1):
+                _finish_fetch(config, pending)
+                stage, free = select(stage == stages - 1, Int32(0), stage + 1), stage
+            following = _load_fragments(config, ring, corner, stage, (index + 1) % slices)
+            if const_expr(index < slices - 1):
+                pending += _fetch(config, streams, k, item.k_stop, free, index, slices - 1)
+            sums = _multiply(config, fragments, sums)
+            fragments = following
+
+    async_copy.wait_for_vectors(0)
+    cute.arch.sync_threads()
+    slab = cute.recast_ptr(ring, dtype=Float32) + warp * SIDE * _slab_pitch(config)
+    row, column = item.row + corner[0], item.column + corner[1]
+    count = _warp_extent(config, 1) // SIDE
+    for i in cutlass.range_constexpr(len(sums) // count):
+        strip = sums[i * count : (i + 1) * count]
+        _store_strip(config, p.sink, slab, strip, item.plane, row + i * SIDE, column)
+
+
+def _warp_extent(config: Config, operand: int) -> int:
+    return config.tile[operand] // wmma_warps(config)[operand]
+
+
+def _slab_pitch(config: Config) -> int:
+    return _warp_extent(config, 1) + SLAB_PADDING
+
+
+def _tile_elements(config: Config, operand: int) -> int:
+    lines, length = wmma_tile_shape(config, operand)
+    return lines * (length + PADDING)
+
+
+def _stage_elements(config: Config) -> int:
+    return _tile_elements(config, 0) + _tile_elements(config, 1)
+
+
+def _lines_per_pass(config: Config, operand: int) -> int:
+    width = VECTOR if config.variant == "vector" else 1
+    return math.prod(wmma_warps(config)) * WARP * width // wmma_tile_shape(config, operand)[1]
+
+
+def _stream(
+    config: Config, operand: int, x: Operand, batch: Value, row: Value, rows: Value, ring: Any
+) -> Stream:
+    is_vector, length = config.variant == "vector", wmma_tile_shape(config, operand)[1]
+    line, place = steps.divide(cute.arch.thread_idx()[0] * (VECTOR if is_vector else 1), length)
+    along, across = Int64(1) if is_vector else x.element_stride, x.line_stride
+    if config.k_major[operand]:
+        row, row_stride, k, k_stride = row + line, across, place, along
+    else:
+        row, row_stride, k, k_stride = row + place, along, line, across
+    source = x.address + (batch * x.batch_stride + row * row_stride + k * k_stride) * ITEMSIZE
+    target = ring + (operand * _tile_elements(config, 0) + line * (length + PADDING) + place)
+    return Stream(source, across * ITEMSIZE, k_stride * ITEMSIZE, rows - row, k, address_of(target))
+
+
+def _fetch(
+    config: Config,
+    streams: list[Stream],
+    k: Value,
+    k_stop: Value,
+    stage: Value,
+    part: int,
+    parts: int,
+) -> list[Any]:
+    """Start one of `parts` shares of the copies of the tiles at `k`. Past an edge they give zeros.
+
+    Returns the elements that travel through registers, each with its place in shared memory.
+    """
+    held = []
+    for operand, stream in enumerate(streams):
+        lines, length = wmma_tile_shape(config, operand)
+        lines_left, elements_left = stream.rows_left, k_stop - k - stream.k_offset
+        if not config.k_major[operand]:
+            lines_left, elements_left = elements_left, lines_left
+        count = cutlass.max(cutlass.min(elements_left, VECTOR), 0) * ITEMSIZE
+        first = stream.source + k * stream.k_bytes
+        tile = stream.target + stage * (_stage_elements(config) * ITEMSIZE)
+        mine = range(0, lines, _lines_per_pass(config, operand))
+        for line in mine[part::parts] if config.variant == "vector" else mine[: lines * (not part)]:
+            source = first + line * stream.line_bytes
+            target = tile + line * (length + PADDING) * ITEMSIZE
+            if config.variant == "vector":
+                async_copy.copy_vector(target, source, select(lines_left > line, count, Int32(0)))
+            else:
+                held.append((target, load_global(source, 16, (lines_left > line) & (count > 0))))
+    return held
+
+
+def _finish_fetch(config: Config, held: list[Any]) -> None:
+    """Close a step's copies, and wait for the oldest tiles that are still unread."""
+    for target, words in held:
+        store_shared(target, words, 16)
+    async_copy.commit_vectors()
+    async_copy.wait_for_vectors(config.stages - 2)
+    cute.arch.sync_threads()
+
+
+def _layouts(config: Config) -> tuple[str, str]:
+    return "row" if config.k_major[0] else "col", "col" if config.k_major[1] else "row"
+
+
+def _load_fragments(
+    config: Config, ring: Any, corner: tuple[Value, Value], stage: Value, index: int
+) -> list[list[Fragment]]:
+    """A warp's fragments of A and of B, for the `index`-th 16 steps of K in a stage."""
+    both = []
+    for operand, load in enumerate((wmma.load_a, wmma.load_b)):
+        pitch = wmma_tile_shape(config, operand)[1] + PADDING
+        row_stride, k_stride = (pitch, 1) if config.k_major[operand] else (1, pitch)
+        first = ring + (stage * _stage_elements(config) + corner[operand] * row_stride)
+        first += operand * _tile_elements(config, 0) + index * SIDE * k_stride
+        rows, layout = range(0, _warp_extent(config, operand), SIDE), _layouts(config)[operand]
+        both.append([load(first + row * row_stride, pitch, layout) for row in rows])
+    return both
+
+
+def _multiply(
+    config: Config, fragments: list[list[Fragment]], sums: list[Fragment]
+) -> list[Fragment]:
+    pairs = [(a, b) for a in fragments[0] for b in fragments[1]]
+    options = (*_layouts(config), ELEMENT_TYPES[config.dtype])
+    return [wmma.mma(a, b, c, *options) for (a, b), c in zip(pairs, sums, strict=True)]
+
+
+@cute.jit
+def _store_strip(
+    config: Constexpr,
+    sink: Sink,
+    slab: Any,
+    strip: list[Fragment],
+    plane: Int32,
+    row: Int32,
+    column: Int32,
+) -> None:
+    """A row of fragments passes through shared memory, which tells where each element belongs."""
+    width, pitch = _warp_extent(config, 1), _slab_pitch(config)
+    for i in cutlass.range_constexpr(len(strip)):
+        wmma.store_d(slab + i * SIDE, strip[i], pitch, "row")
+    cute.arch.sync_warp()
+    filled = cutlass.min(sink.m - row, SIDE) * width
+    for start in range(cute.arch.lane_idx(), filled, CELLS_IN_FLIGHT * WARP):
+        cells, sums = [], []
+        for i in cutlass.range_constexpr(CELLS_IN_FLIGHT):
+            down, across = steps.divide(start + i * WARP, width)
+            inside = (row + down < sink.m) & (column + across < sink.n)
+            cells.append(steps.Cell(row + down, column + across, inside))
+            sums.append(_read(slab, down * pitch + across))
+        steps.emit(sink, config.epilogue, plane, cells, sums)
+    cute.arch.sync_warp()
+
+
+def _read(slab: Any, index: Value) -> Value:
+    return slab[index]
+
+
+def program(config: Config, arch: int) -> Program:
+    a, b = (Operand._make([Int64(0) for _ in Operand._fields]) for _ in range(2))
+    params = WmmaParams(a, b, steps.work_types(), steps.sink_types())
+    return Program(wmma_kernel, params, Setup(config, arch), math.prod(wmma_warps(config)) * WARP)

@@ -1,0 +1,75 @@
+"""Declares the matrix products as `torch.ops.tileops.*`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.op import Gradient, Op
+from ..runtime.registry import define
+from . import gradients, recipes
+from .planner import ROUTES
+
+FACTORS = "*, Scalar beta=1, Scalar alpha=1"
+
+
+def _to_autocast_dtype(*args: Any) -> list[Any]:
+    dtype = torch.get_autocast_dtype("cuda")
+    return [x.to(dtype) if _is_autocast(x) else x for x in args]
+
+
+def _is_autocast(x: Any) -> bool:
+    return (
+        isinstance(x, Tensor) and x.is_cuda and x.is_floating_point() and x.dtype != torch.float64
+    )
+
+
+def _with_out_dtype(name: str, *args: Any) -> Tensor:
+    """ATen's overload has neither a CPU kernel nor a gradient. The product in f32 has both."""
+    count = 3 if name == "addmm" else 2
+    tensors, out_dtype = args[:count], args[count]
+    factors = dict(zip(("beta", "alpha"), args[count + 1 :], strict=False))
+    aten, dtype = getattr(torch.ops.aten, name), tensors[-1].dtype
+    widens = dtype in recipes.HALVES and out_dtype == torch.float32
+    if tensors[-2].dtype == dtype and tensors[0].dtype in (dtype, out_dtype):
+        if widens or out_dtype == dtype:
+            return aten.default(*[x.to(out_dtype) for x in tensors], **factors)
+    return aten.dtype(*tensors, out_dtype, **factors)
+
+
+def _declare(schema: str, planner: Callable[..., Any], gradient: Gradient) -> None:
+    overload = schema.partition("(")[0]
+    name, _, typed = overload.partition(".")
+    op = Op(
+        f"{schema} -> Tensor",
+        planner,
+        ROUTES,
+        aten=overload,
+        reference=partial(_with_out_dtype, name) if typed else None,
+        gradient=gradient,
+        run_time=("beta", "alpha"),
+        autocast=None if typed else _to_autocast_dtype,
+    )
+    define(op)
+
+
+# Overloads are tried in order and a miss is slow, so the usual one comes first.
+for name, planner, gradient in (
+    ("mm", recipes.mm, gradients.MM),
+    ("bmm", recipes.bmm, gradients.BMM),
+):
+    _declare(f"{name}(Tensor self, Tensor mat2)", planner, gradient)
+    _declare(f"{name}.dtype(Tensor self, Tensor mat2, ScalarType out_dtype)", planner, gradient)
+_declare(
+    f"addmm(Tensor self, Tensor mat1, Tensor mat2, {FACTORS})",
+    lambda target, c, a, b, beta, alpha: recipes.addmm(target, c, a, b, None, beta, alpha),
+    gradients.ADDMM,
+)
+_declare(
+    f"addmm.dtype(Tensor self, Tensor mat1, Tensor mat2, ScalarType out_dtype, {FACTORS})",
+    recipes.addmm,
+    gradients.ADDMM,
+)
+_declare("linear(Tensor input, Tensor weight, Tensor? bias=None)", recipes.linear, gradients.LINEAR)

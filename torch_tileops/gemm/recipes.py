@@ -1,0 +1,121 @@
+"""Each op's planner: it checks the arguments and states them as a `Problem`.
+
+Arguments that eager rejects are declined, so that it is eager that raises.
+"""
+
+import math
+
+import torch
+
+from ..runtime.geometry import Geometry, Scalar, Target
+from ..runtime.plan import Decline, Plan
+from .planner import plan_product
+from .problem import Addend, Problem, matrix_of
+
+HALVES = (torch.float16, torch.bfloat16)
+MISMATCH = Decline("the shapes do not fit together")
+
+Answer = Plan | Decline
+Tensor = Geometry | Scalar
+"""A 0-d CPU tensor reaches a planner as a `Scalar`."""
+
+
+def mm(target: Target, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Answer:
+    problem = _product("mm", 2, a, b, out_dtype)
+    return problem if isinstance(problem, Decline) else plan_product(target, problem)
+
+
+def bmm(target: Target, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Answer:
+    problem = _product("bmm", 3, a, b, out_dtype)
+    return problem if isinstance(problem, Decline) else plan_product(target, problem)
+
+
+def addmm(
+    target: Target,
+    c: Tensor,
+    a: Tensor,
+    b: Tensor,
+    out_dtype: torch.dtype | None,
+    beta: Scalar,
+    alpha: Scalar,
+) -> Answer:
+    problem = _product("addmm", 2, a, b, out_dtype)
+    if isinstance(problem, Decline):
+        return problem
+    return _plan_with_addend(target, problem, c, alpha, beta)
+
+
+def linear(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None) -> Answer:
+    if isinstance(x, Scalar) or isinstance(weight, Scalar) or not x.shape:
+        return MISMATCH
+    if len(weight.shape) not in (1, 2) or weight.shape[-1] != x.shape[-1]:
+        return MISMATCH
+    if refusal := _check_dtypes(x, weight, None):
+        return refusal
+    leading = _fold(x.shape[:-1], x.strides[:-1])
+    if len(leading) > 2:
+        return Decline("the input's leading dimensions are out of order; make it contiguous")
+    (batch, batch_stride), (m, row_stride) = [(1, 0), (1, 0), *leading][-2:]
+    n, k = math.prod(weight.shape[:-1]), x.shape[-1]
+    a = matrix_of(x, (batch, m, k), (batch_stride, row_stride, x.strides[-1]))
+    b = matrix_of(weight, (batch, n, k), (0, weight.strides[0], weight.strides[-1]))
+    shape = x.shape[:-1] + weight.shape[:-1]
+    problem = Problem("linear", x.dtype, batch, m, n, k, a, b, None, x.dtype, shape)
+    if bias is None:
+        return plan_product(target, problem)
+    most = 2 if len(x.shape) == 2 else 1
+    if isinstance(bias, Geometry) and (len(weight.shape) == 1 or len(bias.shape) > most):
+        return Decline("a bias is served if it is a vector and the weight is a matrix")
+    return _plan_with_addend(target, problem, bias, None, None)
+
+
+def _product(
+    name: str, dims: int, a: Tensor, b: Tensor, out_dtype: torch.dtype | None
+) -> Problem | Decline:
+    if isinstance(a, Scalar) or isinstance(b, Scalar) or not len(a.shape) == len(b.shape) == dims:
+        return MISMATCH
+    (batch, m, k), (b_batch, b_k, n) = (1, *a.shape)[-3:], (1, *b.shape)[-3:]
+    if (batch, k) != (b_batch, b_k):
+        return MISMATCH
+    if refusal := _check_dtypes(a, b, out_dtype):
+        return refusal
+    left = matrix_of(a, (batch, m, k), (a.strides[0], a.strides[-2], a.strides[-1]))
+    right = matrix_of(b, (batch, n, k), (b.strides[0], b.strides[-1], b.strides[-2]))
+    shape = (*a.shape[:-1], n)
+    return Problem(name, a.dtype, batch, m, n, k, left, right, None, out_dtype or a.dtype, shape)
+
+
+def _check_dtypes(a: Geometry, b: Geometry, out_dtype: torch.dtype | None) -> Decline | None:
+    if a.dtype != b.dtype:
+        return Decline("the operands have different dtypes")
+    if a.dtype not in HALVES:
+        return Decline(f"the operands are {a.dtype}, and the kernels take float16 or bfloat16")
+    if out_dtype not in (None, a.dtype, torch.float32):
+        return Decline("out_dtype is neither the operands' dtype nor float32")
+    return None
+
+
+def _plan_with_addend(
+    target: Target, problem: Problem, c: Tensor, alpha: Scalar | None, beta: Scalar | None
+) -> Answer:
+    if isinstance(c, Scalar):
+        return Decline("the tensors are on different devices")
+    if c.dtype not in (problem.dtype, problem.out_dtype):
+        return Decline("the added tensor has neither the operands' dtype nor the result's")
+    rows, columns = (1, 1, *c.shape)[-2:]
+    if len(c.shape) > 2 or rows not in (1, problem.m) or columns not in (1, problem.n):
+        return MISMATCH
+    strides = c.strides[0] if rows > 1 else 0, c.strides[-1] if columns > 1 else 0
+    return plan_product(target, problem._replace(addend=Addend(c, *strides, alpha, beta)))
+
+
+def _fold(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
+    """Sizes and strides, with neighbours merged wherever one stride walks both."""
+    if 0 in shape:
+        return [(0, 0)]
+    folded: list[tuple[int, int]] = []
+    for size, stride in zip(shape, strides, strict=True):
+        if size > 1:
+            merges = folded and folded[-1][1] == size * stride
+            folded.append((size * folded.pop()[0] if merges else size, stride))
+    return folded

@@ -1,0 +1,74 @@
+"""Copies between global and shared memory that run beside the thread that starts them.
+
+Shared addresses are `Int32` and global ones `Int64`. `copy_vector` and its two companions need
+sm_80; the rest is TMA, which needs sm_90.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from cutlass import Boolean, Int32
+
+from .ptx import Value, inline
+
+
+def _emit(text: str, *operands: Any) -> None:
+    inline(text, [], operands, pure=False)
+
+
+def copy_vector(shared: Value, source: Value, count: Value) -> None:
+    """Fill 16 aligned bytes with the first `count` bytes of `source`, and zeros after them."""
+    _emit("cp.async.cg.shared.global [$0], [$1], 16, $2;", shared, source, count)
+
+
+def commit_vectors() -> None:
+    _emit("cp.async.commit_group;")
+
+
+def wait_for_vectors(pending: int) -> None:
+    """Wait until at most `pending` of this thread's committed groups are unfinished."""
+    _emit(f"cp.async.wait_group {pending};")
+
+
+def prefetch_map(tensor_map: Any) -> None:
+    _emit("prefetch.tensormap [$0];", tensor_map)
+
+
+def expect_bytes(barrier: Value, count: Value) -> None:
+    """Arrive at an mbarrier, whose phase then also waits for `count` bytes from `load_box`."""
+    _emit("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", barrier, Int32(count))
+
+
+def arrive(barrier: Value, predicate: Value) -> None:
+    _emit("@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier, Boolean(predicate))
+
+
+def load_box(shared: Value, tensor_map: Any, corner: Sequence[Value], barrier: Value) -> None:
+    """Load a box of a 3-d view. What lies outside the view arrives as zeros."""
+    name = "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+    _emit(f"{name} [$0], [$1, {{$2, $3, $4}}], [$5];", shared, tensor_map, *corner, barrier)
+
+
+def store_box(tensor_map: Any, corner: Sequence[Value], shared: Value) -> None:
+    """Store a box of a 3-d view. What lies outside the view is dropped."""
+    name = "cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group"
+    _emit(f"{name} [$0, {{$1, $2, $3}}], [$4];", tensor_map, *corner, shared)
+
+
+def store_bytes(target: Value, shared: Value, count: Value) -> None:
+    """Both addresses and `count` are multiples of 16."""
+    _emit("cp.async.bulk.global.shared::cta.bulk_group [$0], [$1], $2;", target, shared, count)
+
+
+def publish_shared() -> None:
+    """Lets TMA see what this thread has written to shared memory."""
+    _emit("fence.proxy.async.shared::cta;")
+
+
+def commit_stores() -> None:
+    _emit("cp.async.bulk.commit_group;")
+
+
+def wait_for_stores(pending: int) -> None:
+    """Wait until at most `pending` of this thread's committed groups still read shared memory."""
+    _emit(f"cp.async.bulk.wait_group.read {pending};")
