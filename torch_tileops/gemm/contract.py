@@ -102,6 +102,7 @@ class Ring(NamedTuple):
     """The stages of the WGMMA kernel. Each has, for every `BOX` of K, a tile of A and one of B."""
 
     stages: Any
+    stage_bytes: Any
     a_bytes: Any
     b_bytes: Any
 

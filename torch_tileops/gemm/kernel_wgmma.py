@@ -45,7 +45,7 @@ def wgmma_kernel(
     consumer warpgroup accumulates 64 rows of the result's tile.
 
     A stage may hold fewer rows of a K-major operand than WGMMA reads. The rest is whatever follows
-    in shared memory, which the planner makes long enough, and reaches only sums that are dropped.
+    in the stage, which the planner makes long enough, and reaches only sums that are dropped.
     """
     thread, warp = cute.arch.thread_idx()[0], cute.arch.warp_idx()
     consumer_warps = config.tile[0] // WARP_ROWS
@@ -77,7 +77,6 @@ def wgmma_kernel(
 def _produce(config: Constexpr, p: WgmmaParams, maps: Any, full: Any, empty: Any) -> None:
     ring, tiles = p.ring, address_of(full) + ring_offset(config)
     box_bytes = ring.a_bytes + ring.b_bytes
-    stage_bytes = box_bytes * (config.tile[2] // BOX)
     stage, phase = Int32(0), Int32(1)  # A new barrier counts as having finished phase 1.
     for index in range(cute.arch.block_idx()[0], p.work.items, cute.arch.grid_dim()[0]):
         item = steps.locate(p.work, index, config)
@@ -87,9 +86,9 @@ def _produce(config: Constexpr, p: WgmmaParams, maps: Any, full: Any, empty: Any
             cute.arch.mbarrier_wait(empty + stage, phase)
             if prims.elect_sync():
                 barrier = address_of(full + stage)
-                async_copy.expect_bytes(barrier, stage_bytes)
+                async_copy.expect_bytes(barrier, box_bytes * (config.tile[2] // BOX))
                 for i in cutlass.range_constexpr(config.tile[2] // BOX):
-                    a = tiles + stage * stage_bytes + i * box_bytes
+                    a = tiles + stage * ring.stage_bytes + i * box_bytes
                     at_a, at_b = (item.row, batches[0]), (item.column, batches[1])
                     _load_tile(config, 0, a, maps[0], k + i * BOX, at_a, barrier)
                     _load_tile(config, 1, a + ring.a_bytes, maps[1], k + i * BOX, at_b, barrier)
@@ -103,7 +102,6 @@ def _consume(
     ring, tiles = p.ring, address_of(full) + ring_offset(config)
     staging = address_of(full) + BARRIER_BYTES + warp * staging_bytes(config)
     box_bytes = ring.a_bytes + ring.b_bytes
-    stage_bytes = box_bytes * (config.tile[2] // BOX)
     is_leader = cute.arch.lane_idx() == 0
     stage, phase = Int32(0), Int32(0)
     for index in range(cute.arch.block_idx()[0], p.work.items, cute.arch.grid_dim()[0]):
@@ -116,7 +114,7 @@ def _consume(
             cute.arch.mbarrier_wait(full + stage, phase)
             sums = wgmma.fence(sums)
             for i in cutlass.range_constexpr(config.tile[2] // BOX):
-                a = tiles + stage * stage_bytes + i * box_bytes
+                a = tiles + stage * ring.stage_bytes + i * box_bytes
                 sums = _multiply(config, sums, a + (warp >> 2) * wgmma.BOX_BYTES, a + ring.a_bytes)
             wgmma.commit()
             # One batch stays in flight, so it is the previous stage that becomes free.
@@ -167,6 +165,6 @@ def _multiply(config: Config, sums: list[Value], a: Value, b: Value) -> list[Val
 
 
 def program(config: Config, arch: int) -> Program:
-    ring = Ring(Int32(0), Int32(0), Int32(0))
+    ring = Ring._make([Int32(0) for _ in Ring._fields])
     params = WgmmaParams(ring, (Int32(0), Int32(0)), steps.work_types(), steps.sink_types())
     return Program(wgmma_kernel, params, config, wgmma_threads(config), tensor_maps=3)

@@ -171,11 +171,11 @@ def _wgmma(
     a_rows = min(rows, round_up(problem.m, 8)) if a.k_major else rows
     b_rows = tiles.width if b.k_major else round_up(columns, BOX)
     line_bytes = BOX * ITEMSIZE
-    stage_bytes = (a_rows + b_rows) * depth * ITEMSIZE
     overhang = max(rows - a_rows - b_rows, columns - b_rows, 0) * line_bytes
-    fixed = ring_offset(config) + overhang
+    stage_bytes = (a_rows + b_rows) * depth * ITEMSIZE + overhang
+    fixed = ring_offset(config)
     stages = min((gpu.shared_bytes - fixed) // stage_bytes, tiles.stages)
-    ring = Ring(stages, a_rows * line_bytes, b_rows * line_bytes)
+    ring = Ring(stages, stage_bytes, a_rows * line_bytes, b_rows * line_bytes)
 
     maps = [_operand_map(a, a_rows), _operand_map(b, b_rows)]
     if variant == "boxes":
