@@ -92,7 +92,10 @@ def check_samples(entry, device, dtype):
         except Exception as error:
             error.add_note(f"in {entry.name} of {tree_map(_summary, (args, kwargs))}")
             raise
-        if reached is not None and all(x.numel() for x in _tensors((args, kwargs))):
+        tensors = _tensors((args, kwargs))
+        # A few of PyTorch's samples are on the CPU whatever device is asked for.
+        is_on_device = any(x.device.type == device for x in tensors)
+        if reached is not None and is_on_device and all(x.numel() for x in tensors):
             served, total = served + reached, total + 1
     return served, total
 

@@ -78,7 +78,7 @@ def plan_reduction(
     inner = _take_inner(reduced, count, what.has_index)
     if len(kept) + len(reduced) > MINOR_AXES + 1:
         return Decline("too many of its dimensions are out of order; pass a contiguous tensor")
-    route, config, tiles = _choose(target, what.config, x, inner, in_memory_order(kept + reduced))
+    route, config, tiles = _choose(target, what, x, inner, in_memory_order(kept + reduced))
 
     # Reduced axes that the kernel leaves become outer ones, whose positions are further parts.
     slots = results * tiles.splits // tiles.cluster
@@ -118,9 +118,9 @@ def _take_inner(reduced: list[Axis], count: int, keep_order: bool) -> Axis:
 
 
 def _choose(
-    target: Target, config: Config, x: Geometry, inner: Axis, outer: list[Axis]
+    target: Target, what: Reduction, x: Geometry, inner: Axis, outer: list[Axis]
 ) -> tuple[str, Config, tiling.Tiling]:
-    gpu, route = target.gpu, target.route
+    gpu, route, config = target.gpu, target.route, what.config
     positions = math.prod([axis.size for axis in outer])
     strides = math.gcd(*[axis.stride for axis in outer[1:]])
     fastest = outer[0] if outer else SPARE_AXIS
@@ -144,7 +144,7 @@ def _choose(
         if fastest.stride != 1 or not is_aligned(config.column_vector, fastest.size, step):
             config = config.in_variant("scalar")
         units = positions // config.column_vector
-        return "column", config, tiling.columns(gpu, config, units, inner.size)
+        return "column", config, tiling.columns(gpu, config, what.state_bytes, units, inner.size)
 
     config = config.in_variant(variant)
     if route == "xcta" or (

@@ -39,6 +39,8 @@ NORM_TRAITS = {
     math.inf: "AbsMaxOps",
     -math.inf: "AbsMinOps",
 }
+MAX_RANK = 64
+"""PyTorch's own limit."""
 BAD_DIMS = Decline("the dimensions are out of range or repeated")
 
 
@@ -156,6 +158,8 @@ def _plan(
 ) -> Answer:
     if dims is None:
         return BAD_DIMS
+    if len(x.shape) > MAX_RANK:
+        return Decline(f"the input has more than {MAX_RANK} dimensions")
     if config.trait in WITHOUT_IDENTITY and 0 in x.shape and _count(x, dims) == 0:
         return Decline("an empty dimension has no extremum")
     what = Reduction(name, config, state_bytes(config), config.trait in INDEXED, scalar)
