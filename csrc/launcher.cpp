@@ -1,26 +1,20 @@
 // Lays plan replay and an autograd gate over ops that are declared in Python. It knows no op.
 #include <ATen/MemoryOverlap.h>
-#include <ATen/core/dispatch/Dispatcher.h>
 #include <torch/library.h>
 
-#include <atomic>
 #include <map>
 
-#include "plan_cache.h"
+#include "replay.h"
 
 namespace tileops {
 namespace {
 
-using torch::jit::Stack;
 using PythonKernel = c10::SafeKernelFunction;
-
-struct Counters {
-  std::atomic<int64_t> launches = 0, declines = 0;
-};
 
 const Driver* driver = nullptr;
 std::atomic<int64_t> mode = 0;
 std::map<std::string, Counters> counters;
+std::map<std::string, std::atomic<bool>> overriding;
 
 c10::OperatorHandle find_op(const std::string& name) {
   auto dot = name.find('.');
@@ -28,50 +22,25 @@ c10::OperatorHandle find_op(const std::string& name) {
   return c10::Dispatcher::singleton().findSchemaOrThrow(name.substr(0, dot).c_str(), overload.c_str());
 }
 
-c10::ArrayRef<c10::IValue> arguments(const c10::OperatorHandle& op, const Stack& stack) {
-  return torch::jit::last(stack, op.schema().arguments().size());
-}
-
-// Runs an op from its cached plan, and asks the Python planner for the plans it lacks.
-class Replay final : public c10::OperatorKernel {
+// The kernel of one of our own ops.
+class Serve final : public c10::OperatorKernel {
  public:
-  Replay(c10::OperatorHandle op, c10::OperatorHandle plan_op, std::optional<c10::OperatorHandle> aten,
-         c10::DispatchKey backend, uint64_t run_time, Counters& counters)
-      : plan_op_(plan_op), planner_(plan_op.getComputedKernelForDispatchKey(backend)),
-        fallback_(op.getComputedKernelForDispatchKey(backend)), aten_(aten), run_time_(run_time), counters_(counters) {
-    auto& formals = op.schema().arguments();
-    for (size_t i = 0; i < formals.size(); ++i) {
-      if (formals[i].alias_info() && formals[i].alias_info()->isWrite()) mutated_.push_back(i);
-    }
-  }
+  Serve(std::unique_ptr<Replay> replay, PythonKernel fallback, std::optional<c10::OperatorHandle> aten)
+      : replay_(std::move(replay)), fallback_(std::move(fallback)), aten_(aten) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     auto args = arguments(op, *stack);
     Key key(mode.load(std::memory_order_relaxed));
-    for (size_t i = 0; i < args.size(); ++i) {
-      if (!key.add(args[i], run_time_ >> i & 1)) return fallback_.callBoxed(op, keys, stack);
-    }
-    auto plan = plans_.find(key.bytes());
-    if (!plan) {
-      Stack call(args.begin(), args.end());
-      planner_.callBoxed(plan_op_, keys, &call);  // Takes the GIL, so no lock is held here.
-      plan = std::make_shared<const Plan>(Reader(call[0].toIntVector()));
-      plans_.insert(key.bytes(), plan);
-    }
+    auto plan = replay_->find(args, keys, key);
+    if (!plan) return fallback_.callBoxed(op, keys, stack);
 
-    for (auto i : mutated_) prepare_write(args[i].toTensor(), key.slots);
-    if (plan->verdict == Plan::kDeclined && aten_) {
-      counters_.declines.fetch_add(1, std::memory_order_relaxed);
-      // Autocast has been applied. A second pass could give another dtype than a served call has.
-      c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
-      return aten_->callBoxed(stack);
-    }
-    if (plan->verdict != Plan::kServed) return fallback_.callBoxed(op, keys, stack);
-
-    auto results = plan->run(*driver, key.device, key.slots);
-    counters_.launches.fetch_add(plan->launches.size(), std::memory_order_relaxed);
-    torch::jit::drop(*stack, args.size());
-    for (auto& result : results) stack->emplace_back(std::move(result));
+    for (auto i : replay_->mutated) prepare_write(args[i].toTensor(), key.slots);
+    if (plan->verdict == Plan::kServed) return replay_->run(*driver, *plan, key, args.size(), stack);
+    if (plan->verdict == Plan::kRefused || !aten_) return fallback_.callBoxed(op, keys, stack);
+    replay_->count_decline();
+    // Autocast has been applied. A second pass could give another dtype than a served call has.
+    c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
+    aten_->callBoxed(stack);
   }
 
  private:
@@ -85,13 +54,53 @@ class Replay final : public c10::OperatorKernel {
     target.mutable_data_ptr();  // Gives a copy-on-write tensor memory of its own.
   }
 
-  c10::OperatorHandle plan_op_;
-  PythonKernel planner_, fallback_;
+  std::unique_ptr<Replay> replay_;
+  PythonKernel fallback_;
   std::optional<c10::OperatorHandle> aten_;  // Takes the same arguments, so a decline needs no Python.
-  uint64_t run_time_;                        // Bit i: the value of argument i is not part of the key.
-  std::vector<size_t> mutated_;
-  Counters& counters_;
-  PlanCache plans_;
+};
+
+// Stands in front of ATen's own kernel, which gets every call that is not served.
+class Override final : public c10::OperatorKernel {
+ public:
+  Override(std::unique_ptr<Replay> replay, c10::SafeKernelFunction original, const std::atomic<bool>& is_on)
+      : replay_(std::move(replay)), original_(std::move(original)), is_on_(is_on) {}
+
+  void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+    if (!is_on_.load(std::memory_order_relaxed)) return original_.callBoxed(op, keys, stack);
+    auto args = arguments(op, *stack);
+    Key key(mode.load(std::memory_order_relaxed));
+    auto plan = is_ordinary(args) ? replay_->find(args, keys, key) : nullptr;
+    if (!plan || plan->verdict != Plan::kServed) {
+      replay_->count_decline();
+      return original_.callBoxed(op, keys, stack);
+    }
+    // ATen returns what it wrote to, and has its own kernel for the version counter.
+    Buffers written;
+    for (auto i : replay_->mutated) written.emplace_back(args[i].toTensor()).mutable_data_ptr();
+    replay_->run(*driver, *plan, key, args.size(), stack);
+    for (auto& tensor : written) stack->emplace_back(std::move(tensor));
+  }
+
+ private:
+  // False for what ATen's kernels sort out by themselves, and a key does not show.
+  bool is_ordinary(Arguments args) const {
+    for (auto& arg : args) {
+      if (!arg.isTensor() || !arg.toTensor().defined()) continue;
+      auto& tensor = arg.toTensor();
+      if (tensor.is_neg() || tensor.is_conj() || tensor._is_zerotensor() || !tensor.has_storage()) return false;
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return false;
+      for (auto i : replay_->mutated) {
+        bool overlaps = &arg == &args[i] ? at::has_internal_overlap(tensor) == at::MemOverlap::Yes
+                                         : tensor.is_alias_of(args[i].toTensor());
+        if (overlaps) return false;
+      }
+    }
+    return true;
+  }
+
+  std::unique_ptr<Replay> replay_;
+  c10::SafeKernelFunction original_;
+  const std::atomic<bool>& is_on_;
 };
 
 // Skips the Python autograd kernel for calls that have no use for it.
@@ -118,18 +127,38 @@ class Gate final : public c10::OperatorKernel {
   PythonKernel autograd_;
 };
 
+// Lasts as long as the process. No other thread may be dispatching the op.
+template <class Kernel>
+void install(const std::string& space, const std::string& name, c10::DispatchKey key, std::unique_ptr<Kernel> kernel) {
+  auto& library = *new torch::Library(torch::Library::IMPL, space, key, __FILE__, __LINE__);
+  library.impl(name.c_str(), torch::CppFunction::makeFromBoxedFunctor(std::move(kernel)));
+}
+
 // Registers at the backend's own keys, which outrank the alias keys that hold the Python kernels.
-// No other thread may be dispatching the op.
 void bind(std::string name, std::optional<std::string> aten, std::string backend, int64_t run_time) {
-  static auto& library = *new torch::Library(torch::Library::FRAGMENT, "tileops", std::nullopt, __FILE__, __LINE__);
   auto op = find_op("tileops::" + name);
   auto key = c10::parseDispatchKey(backend), autograd_key = c10::parseDispatchKey("Autograd" + backend);
-  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::" + name),
-                                         aten ? std::optional(find_op("aten::" + *aten)) : std::nullopt, key, run_time,
-                                         counters[name]);
+  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::" + name), key, run_time, counters[name]);
+  auto serve = std::make_unique<Serve>(std::move(replay), op.getComputedKernelForDispatchKey(key),
+                                       aten ? std::optional(find_op("aten::" + *aten)) : std::nullopt);
   auto gate = std::make_unique<Gate>(op.getComputedKernelForDispatchKey(autograd_key));
-  library.impl(name.c_str(), torch::dispatch(key, torch::CppFunction::makeFromBoxedFunctor(std::move(replay))));
-  library.impl(name.c_str(), torch::dispatch(autograd_key, torch::CppFunction::makeFromBoxedFunctor(std::move(gate))));
+  install("tileops", name, key, std::move(serve));
+  install("tileops", name, autograd_key, std::move(gate));
+}
+
+struct IgnoreWarnings final : c10::WarningHandler {
+  void process(const c10::Warning&) override {}
+};
+
+// Its calls are counted under `counter`. It starts switched off.
+void override_aten(std::string name, std::string counter, std::string backend, int64_t run_time) {
+  auto op = find_op("aten::" + name);
+  auto key = c10::parseDispatchKey(backend);
+  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::aten_" + name), key, run_time, counters[counter]);
+  auto kernel = std::make_unique<Override>(std::move(replay), op.getComputedKernelForDispatchKey(key), overriding[name]);
+  IgnoreWarnings ignore;  // PyTorch warns of a replaced kernel, which is what was asked for.
+  c10::WarningUtils::WarningHandlerGuard guard(&ignore);
+  install("aten", name, key, std::move(kernel));
 }
 
 // Runs a plan that belongs to no op, once.
@@ -158,6 +187,8 @@ TORCH_LIBRARY(_tileops, m) {
   m.def("set_mode", [](int64_t value) { mode = value; });
   m.def("dtype_code(ScalarType dtype) -> int", [](at::ScalarType dtype) { return int64_t(dtype); });
   m.def("bind", &bind);
+  m.def("override_aten", &override_aten);
+  m.def("switch_override", [](std::string name, bool is_on) { overriding.at(name) = is_on; });
   m.def("load", &load);
   m.def("run", &run);
   m.def("counts", &counts);

@@ -1,6 +1,6 @@
 """PyTorch ops written as CuTeDSL kernels. Importing this registers `torch.ops.tileops.*`."""
 
-from . import functions
+from . import explaining
 from .explaining import explain
 from .functions import *
 from .runtime.counters import stats
@@ -9,4 +9,4 @@ from .runtime.modes import Declined, mode
 __version__ = "0.1.0"
 
 __all__ = ["Declined", "explain", "mode", "stats"]
-__all__ += functions.__all__
+__all__ += explaining.OP_NAMES

@@ -5,6 +5,8 @@ from typing import Any
 from . import functions
 from .runtime.explanation import Explanation, explain_call
 
+OP_NAMES = [name for name in dir(functions) if not name.startswith("_")]
+
 
 def explain(op: str, /, *args: Any, arch: str | None = None, **kwargs: Any) -> Explanation:
     """Say how `tileops.<op>(*args, **kwargs)` would run in the current mode, without running it.
@@ -12,7 +14,6 @@ def explain(op: str, /, *args: Any, arch: str | None = None, **kwargs: Any) -> E
     Given an `arch` such as "sm_90", it plans for a typical card of that architecture, and the
     tensors may be on any device, "meta" included.
     """
-    names = sorted(functions.__all__)
-    if op not in names:
-        raise ValueError(f"op must be one of {', '.join(names)}, but got {op!r}")
+    if op not in OP_NAMES:
+        raise ValueError(f"op must be one of {', '.join(OP_NAMES)}, but got {op!r}")
     return explain_call(op, lambda: getattr(functions, op)(*args, **kwargs), arch)

@@ -72,7 +72,7 @@ def _has_long_aligned_rows(x: torch.Tensor) -> bool:
     )
 
 
-def _identity_of(trait: Trait) -> Hashable:
+def _identity_of(trait: Trait) -> tuple[object, ...]:
     """Its class and attributes, which are what its code can depend on."""
     fields = tuple((k, type(v), v) for k, v in sorted(vars(trait).items()) if k != "scalar")
     try:

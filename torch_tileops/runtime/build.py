@@ -30,6 +30,10 @@ def launcher_library() -> Path:
     return store.write(name, _compile(sources / "launcher.cpp"))
 
 
+def compiler_command() -> list[str]:
+    return shlex.split(os.environ.get("CXX") or "c++")
+
+
 def _sources() -> Path:
     """`csrc/` is inside the package in a wheel, and beside it in a checkout."""
     return PACKAGE / "csrc" if (PACKAGE / "csrc").is_dir() else PACKAGE.parent / "csrc"
@@ -39,7 +43,7 @@ def _compile(source: Path) -> bytes:
     root = Path(torch.__file__).parent
     with tempfile.TemporaryDirectory() as work:
         library = Path(work, "launcher.so")
-        command = [*shlex.split(os.environ.get("CXX", "c++")), *FLAGS, str(source)]
+        command = [*compiler_command(), *FLAGS, str(source)]
         command += [f"-I{root}/include", f"-L{root}/lib", "-lc10", "-ltorch_cpu", "-ldl"]
         done = subprocess.run([*command, "-o", str(library)], capture_output=True, text=True)
         if done.returncode:

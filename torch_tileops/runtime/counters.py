@@ -9,8 +9,8 @@ import torch
 launches: collections.Counter[str] = collections.Counter()
 declines: collections.Counter[str] = collections.Counter()
 compiles: collections.Counter[str] = collections.Counter()
-bound: list[str] = []
-"""The overloads whose calls the launcher counts."""
+bound: dict[str, str] = {}
+"""The launcher's counters, and the op that each belongs to."""
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,8 @@ def stats() -> Stats:
     A CUDA graph's launches are counted when it is captured, not when it is replayed.
     """
     launched, declined = launches.copy(), declines.copy()
-    for overload in bound:
-        op = overload.partition(".")[0]
-        native_launches, native_declines = torch.ops._tileops.counts(overload)
+    for counter, op in bound.items():
+        native_launches, native_declines = torch.ops._tileops.counts(counter)
         launched[op] += native_launches
         declined[op] += native_declines
     used = sorted(launched + declined + compiles)

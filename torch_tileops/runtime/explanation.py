@@ -58,16 +58,22 @@ class _StopAtFirstOp(TorchDispatchMode):
         return False  # Skipping Dynamo would import it, which takes seconds.
 
 
-def explain_call(name: str, call: Callable[[], object], arch: str | None) -> Explanation:
-    """Explain the first op that `call` reaches, with the arguments that the dispatcher made."""
-    gpu: Gpu | None = None if arch is None else geometry.typical_gpu(arch)
+def first_op(call: Callable[[], object]) -> tuple[Op, tuple[Any, ...]] | None:
+    """The first of our ops that `call` reaches, and its arguments. The op does not run."""
     try:
         with torch.no_grad(), _StopAtFirstOp():
             call()
     except _Reached as reached:
-        op, args = reached.op, reached.arguments
-    else:
+        return reached.op, reached.arguments
+    return None
+
+
+def explain_call(name: str, call: Callable[[], object], arch: str | None) -> Explanation:
+    gpu: Gpu | None = None if arch is None else geometry.typical_gpu(arch)
+    reached = first_op(call)
+    if reached is None:
         return Explanation(name, Decline("PyTorch answers this call without a kernel of ours"), 0)
+    op, args = reached
     answer = dispatch.plan_call(op, args, gpu)
     if gpu is None and isinstance(answer, Plan):
         gpu = geometry.installed_gpu(dispatch.device_of(geometry.tensors_in(args)).index or 0)

@@ -92,7 +92,7 @@ def typical_gpu(arch: str) -> Gpu:
 
 @functools.cache
 def installed_gpu(index: int) -> Gpu:
-    card = torch.cuda.get_device_properties(index)
+    card: Any = torch.cuda.get_device_properties(index)
     return Gpu(
         10 * card.major + card.minor,
         card.multi_processor_count,

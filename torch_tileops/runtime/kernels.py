@@ -1,11 +1,14 @@
 """The kernel cache: memory, then disk, then the compiler."""
 
+import contextlib
 import ctypes
 import functools
+import gc
 import importlib
 import json
 import threading
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -71,8 +74,7 @@ def _try_loading(spec: KernelSpec, gpu: Gpu, device: int, op: str) -> Kernel | s
 
 def binary(spec: KernelSpec, arch: int, op: str) -> Binary:
     """From disk if it is there, so that a warm cache needs no CuTeDSL."""
-    made_from = store.fingerprint([repr((spec, arch)).encode(), _sources_fingerprint()])
-    name = f"{spec.name}-sm_{arch}-{made_from}.kernel"
+    name = f"{spec.name}-{_release_tag(arch)}-{store.fingerprint([repr(spec).encode()])}.kernel"
     entry = store.read(store.folder() / name)
     if entry is not None:
         header, _, cubin = entry.partition(b"\n")
@@ -82,14 +84,35 @@ def binary(spec: KernelSpec, arch: int, op: str) -> Binary:
     return compiled
 
 
+def cached_for(arch: int) -> list[Path]:
+    """The entries on disk that this release can use."""
+    return list(store.folder().glob(f"*-{_release_tag(arch)}-*.kernel"))
+
+
+def _release_tag(arch: int) -> str:
+    return f"sm_{arch}-{sources_fingerprint()}"
+
+
 def compile_spec(spec: KernelSpec, arch: int, op: str) -> Binary:
-    with _lock:
+    with _lock, _collector_paused():
         from . import compiler
 
         program = importlib.import_module(spec.module).program(spec.config, arch)
         compiled = compiler.compile_program(f"tileops_{spec.name}", program, arch)
         counters.compiles[op] += 1
         return compiled
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Importing CuTeDSL sets off full collections, which are a quarter of a first call."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def load(compiled: Binary, gpu: Gpu, device: int) -> Kernel:
@@ -102,7 +125,7 @@ def load(compiled: Binary, gpu: Gpu, device: int) -> Kernel:
 
 
 @functools.cache
-def _sources_fingerprint() -> bytes:
+def sources_fingerprint() -> str:
     """Covers the whole package, since any module may be imported by a kernel."""
     sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return store.fingerprint(path.read_bytes() for path in sources).encode()
+    return store.fingerprint(path.read_bytes() for path in sources)

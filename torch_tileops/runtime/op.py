@@ -50,7 +50,7 @@ class Op:
 
     @functools.cached_property
     def overload(self) -> Any:
-        return _find_overload(torch.ops.tileops, self.overload_name)
+        return find_overload(torch.ops.tileops, self.overload_name)
 
     @functools.cached_property
     def is_run_time(self) -> tuple[bool, ...]:
@@ -68,7 +68,7 @@ class Op:
         if self.reference is not None:
             return self.reference(*args)
         assert self.aten is not None
-        return self._call(_find_overload(torch.ops.aten, self.aten), args)
+        return self._call(find_overload(torch.ops.aten, self.aten), args)
 
     def _call(self, overload: Any, args: Sequence[Any]) -> Any:
         pairs = zip(self._formals, args, strict=True)
@@ -80,6 +80,22 @@ class Op:
         return [(a.name, a.default_value, a.kwarg_only) for a in self.overload._schema.arguments]
 
 
-def _find_overload(namespace: Any, overload_name: str) -> Any:
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Override(Op):
+    """An ATen overload that our kernels serve under `enable`. Its planner gets ATen's arguments."""
+
+    public_name: str
+    """The op of ours under which it is chosen and counted."""
+
+    @functools.cached_property
+    def name(self) -> str:
+        return self.public_name
+
+    @functools.cached_property
+    def overload(self) -> Any:
+        return find_overload(torch.ops.aten, self.overload_name)
+
+
+def find_overload(namespace: Any, overload_name: str) -> Any:
     name, _, overload = overload_name.partition(".")
     return getattr(getattr(namespace, name), overload or "default")

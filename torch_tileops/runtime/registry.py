@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from . import autograd, counters, dispatch, launcher, modes
-from .op import Op
+from .op import Op, Override
 
 OPS: dict[str, Op] = {}
 """By overload name, such as "sum" and "max.dim"."""
@@ -46,13 +46,27 @@ def define(op: Op) -> Any:
 
 def bind(op: Op) -> None:
     """No other thread may be dispatching the op, so this is never left to its first call."""
-    signature = op.schema.rpartition("->")[0].replace("(a!)", "")
-    _planners.define(f"{signature}-> int[]")
-    planner = _by_position(op, lambda *args: dispatch.words_for(op, args))
-    _planners.impl(op.overload_name, planner, "CompositeExplicitAutograd")
-    run_time = sum(flag << position for position, flag in enumerate(op.is_run_time))
+    run_time = _offer_planner(op, "")
     torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, run_time)
-    counters.bound.append(op.overload_name)
+    counters.bound[op.overload_name] = op.name
+
+
+def override(op: Override) -> None:
+    """Put the launcher in front of an ATen kernel, switched off. As for `bind`, no other thread
+    may be dispatching the op."""
+    counter = f"aten::{op.overload_name}"
+    run_time = _offer_planner(op, "aten_")
+    torch.ops._tileops.override_aten(op.overload_name, counter, launcher.backend, run_time)
+    counters.bound[counter] = op.name
+
+
+def _offer_planner(op: Op, prefix: str) -> int:
+    """Let the launcher call the planner. Returns a bit for each run-time argument."""
+    signature = op.schema.rpartition("->")[0].replace("(a!)", "")
+    _planners.define(f"{prefix}{signature}-> int[]")
+    planner = _by_position(op, lambda *args: dispatch.words_for(op, args))
+    _planners.impl(prefix + op.overload_name, planner, "CompositeExplicitAutograd")
+    return sum(flag << position for position, flag in enumerate(op.is_run_time))
 
 
 def _by_position(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:

@@ -1,9 +1,12 @@
 """The cache folder. Every entry is written atomically and ends in a digest that reads check."""
 
+import contextlib
 import functools
 import hashlib
 import os
+import re
 import tempfile
+import uuid
 import warnings
 from collections.abc import Iterable
 from pathlib import Path
@@ -11,6 +14,10 @@ from pathlib import Path
 from torch._appdirs import user_cache_dir
 
 DIGEST_BYTES = 32
+MAX_BYTES = 2**30
+"""Room for every kernel of a few architectures and releases. Beyond it, the oldest entries go."""
+ENTRY = re.compile(r".+-[0-9a-f]{24}\.(kernel|so)(\.\w+\.partial)?")
+"""Nothing else is ever deleted, in case the folder has other uses."""
 
 
 def folder() -> Path:
@@ -52,10 +59,41 @@ def _stand_in(unusable: Path, cause: str | None) -> tempfile.TemporaryDirectory[
 
 def _write_into(parent: Path, name: str, payload: bytes) -> Path:
     parent.mkdir(mode=0o700, parents=True, exist_ok=True)  # The entries get executed.
-    with tempfile.TemporaryDirectory(dir=parent, prefix="partial-") as staging:
-        staged = Path(staging, name)
+    _make_room(parent, len(payload) + DIGEST_BYTES)
+    staged = parent / f"{name}.{uuid.uuid4().hex}.partial"
+    try:
+        # The folder decides who may read an entry. Whatever the umask, only its owner may write.
+        staged.touch(mode=0o644, exist_ok=False)
         staged.write_bytes(payload + _digest(name, payload))
         return staged.replace(parent / name)
+    finally:
+        staged.unlink(missing_ok=True)
+
+
+def _make_room(parent: Path, needed: int) -> None:
+    found = entries(parent)
+    excess = needed + sum(status.st_size for status in found.values()) - MAX_BYTES
+    # Launchers go last: few in number, they are the slowest to rebuild.
+    for path in sorted(found, key=lambda path: (path.suffix == ".so", found[path].st_mtime)):
+        if excess <= 0:
+            break
+        path.unlink(missing_ok=True)
+        excess -= found[path].st_size
+
+
+def entries(parent: Path) -> dict[Path, os.stat_result]:
+    """With those that a killed process left unfinished."""
+    found = {}
+    for path in parent.glob("*"):
+        if ENTRY.fullmatch(path.name):
+            with contextlib.suppress(FileNotFoundError):  # Another process was quicker.
+                found[path] = path.stat()
+    return found
+
+
+def check_writable() -> None:
+    """Raises OSError if new entries would not last."""
+    _write_into(folder(), f"probe-{uuid.uuid4().hex[:24]}.kernel", b"").unlink()
 
 
 def _digest(name: str, payload: bytes) -> bytes:

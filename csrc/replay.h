@@ -1,0 +1,69 @@
+// Finds a call's plan, asking the Python planner for those it lacks, and runs it.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <atomic>
+
+#include "plan_cache.h"
+
+namespace tileops {
+
+using torch::jit::Stack;
+using Arguments = c10::ArrayRef<c10::IValue>;
+
+struct Counters {
+  std::atomic<int64_t> launches = 0, declines = 0;
+};
+
+inline Arguments arguments(const c10::OperatorHandle& op, const Stack& stack) {
+  return torch::jit::last(stack, op.schema().arguments().size());
+}
+
+class Replay {
+ public:
+  // `plan_op` has the arguments of `op`. Bit i of `run_time` keeps the value of argument i out of the key.
+  Replay(const c10::OperatorHandle& op, c10::OperatorHandle plan_op, c10::DispatchKey backend, uint64_t run_time,
+         Counters& counters)
+      : plan_op_(plan_op), planner_(plan_op.getComputedKernelForDispatchKey(backend)), run_time_(run_time),
+        counters_(counters) {
+    auto& formals = op.schema().arguments();
+    for (size_t i = 0; i < formals.size(); ++i) {
+      if (formals[i].alias_info() && formals[i].alias_info()->isWrite()) mutated.push_back(i);
+    }
+  }
+
+  // Fills in `key`. Null if an argument cannot be keyed.
+  std::shared_ptr<const Plan> find(Arguments args, c10::DispatchKeySet keys, Key& key) {
+    for (size_t i = 0; i < args.size(); ++i) {
+      if (!key.add(args[i], run_time_ >> i & 1)) return nullptr;
+    }
+    if (auto plan = plans_.find(key.bytes())) return plan;
+    Stack call(args.begin(), args.end());
+    planner_.callBoxed(plan_op_, keys, &call);  // Takes the GIL, so no lock is held here.
+    auto plan = std::make_shared<const Plan>(Reader(call[0].toIntVector()));
+    plans_.insert(key.bytes(), plan);
+    return plan;
+  }
+
+  // Replaces the arguments on the stack with the plan's results.
+  void run(const Driver& driver, const Plan& plan, const Key& key, size_t arguments, Stack* stack) {
+    auto results = plan.run(driver, key.device, key.slots);
+    counters_.launches.fetch_add(plan.launches.size(), std::memory_order_relaxed);
+    torch::jit::drop(*stack, arguments);
+    for (auto& result : results) stack->emplace_back(std::move(result));
+  }
+
+  void count_decline() { counters_.declines.fetch_add(1, std::memory_order_relaxed); }
+
+  std::vector<size_t> mutated;  // The positions of the arguments that are written to.
+
+ private:
+  c10::OperatorHandle plan_op_;
+  c10::SafeKernelFunction planner_;
+  uint64_t run_time_;
+  Counters& counters_;
+  PlanCache plans_;
+};
+
+}  // namespace tileops

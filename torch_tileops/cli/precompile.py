@@ -1,0 +1,102 @@
+"""Build the launcher and the kernels into the cache. This needs no GPU."""
+
+import importlib
+import multiprocessing
+import os
+import sys
+from collections.abc import Collection
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from functools import partial
+
+import torch
+from tqdm import tqdm
+
+from ..runtime import build, dispatch, geometry, kernels, modes, store
+from ..runtime.explanation import first_op
+from ..runtime.plan import KernelSpec, Plan
+from . import cache
+
+FAMILIES = ("copies", "elementwise", "gemm", "reductions", "rowwise")
+SHORT_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
+
+
+def run(
+    archs: list[str] | None, families: list[str] | None, dtypes: list[str] | None, jobs: int | None
+) -> int:
+    gpus = [geometry.typical_gpu(arch) for arch in archs] if archs else _installed_gpus()
+    chosen = [_dtype_named(name) for name in dtypes or ()]
+    wanted = [
+        (spec, gpu.arch)
+        for gpu in dict.fromkeys(gpus)
+        for family in dict.fromkeys(families or FAMILIES)
+        for spec in kernels_of(family, gpu, chosen)
+    ]
+    if not wanted:
+        raise ValueError("no kernel of these families takes these dtypes")
+    store.check_writable()
+
+    workers = len(os.sched_getaffinity(0)) if jobs is None else jobs
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        tasks = {pool.submit(_build, None, 0): "the launcher"}
+        tasks |= {pool.submit(_build, *each): each[0].name for each in dict.fromkeys(wanted)}
+        try:
+            results = [task.result() for task in tqdm(as_completed(tasks), total=len(tasks))]
+        finally:
+            pool.shutdown(cancel_futures=True)
+    for cause in dict.fromkeys(filter(None, results)):
+        names = [name for task, name in tasks.items() if task.result() == cause]
+        print(f"{len(names)} failed, such as {names[0]}: {cause}", file=sys.stderr)
+    print(cache.summary())
+    return 1 if any(results) else 0
+
+
+def kernels_of(
+    family: str, gpu: geometry.Gpu, dtypes: Collection[torch.dtype] = ()
+) -> list[KernelSpec]:
+    """Those that the family's sample calls reach, in `dtypes` or else in all."""
+    samples = importlib.import_module(f"..{family}.samples", __package__)
+    specs: dict[KernelSpec, None] = {}
+    for dtype in samples.DTYPES:
+        if dtypes and dtype not in dtypes:
+            continue
+        for call in samples.calls(partial(_meta_tensor, dtype=dtype), dtype):
+            reached = first_op(call)
+            for route in (None, *reached[0].routes) if reached else ():
+                with modes.mode("force", route=route):
+                    plan = reached and dispatch.plan_call(*reached, gpu)
+                if isinstance(plan, Plan):
+                    specs |= dict.fromkeys(launch.kernel for launch in plan.launches)
+    return list(specs)
+
+
+def _meta_tensor(
+    *shape: int, dtype: torch.dtype, offset: int = 0, requires_grad: bool = False
+) -> torch.Tensor:
+    flat = torch.empty(offset + torch.Size(shape).numel(), dtype=dtype, device="meta")
+    return flat[offset:].view(shape).requires_grad_(requires_grad)
+
+
+def _build(spec: KernelSpec | None, arch: int) -> str | None:
+    """A kernel, or without one the launcher. Returns the cause if that fails."""
+    try:
+        if spec is None:
+            build.launcher_library()
+        else:
+            kernels.binary(spec, arch, spec.name)
+        store.check_writable()
+    except Exception as error:  # The compiler raises many kinds, and not all can be pickled.
+        return f"{type(error).__name__}: {error}"
+    return None
+
+
+def _installed_gpus() -> list[geometry.Gpu]:
+    if not torch.cuda.is_available():
+        raise ValueError("there is no GPU here, so name one with --arch")
+    return [geometry.installed_gpu(index) for index in range(torch.cuda.device_count())]
+
+
+def _dtype_named(name: str) -> torch.dtype:
+    dtype = getattr(torch, SHORT_NAMES.get(name, name.removeprefix("torch.")), None)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"--dtype takes the names of PyTorch's dtypes, but got {name!r}")
+    return dtype

@@ -1,0 +1,30 @@
+"""Calls that between them reach every kernel of the family, for `precompile`."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+
+from . import functions
+from .recipes import ALL_DTYPES
+
+DTYPES = ALL_DTYPES
+SHAPES = ((8, 2**22), (8, 2**22 + 1), (2**22, 8), (2**22, 9))
+"""On one route or another, these take every variant, with a merge where the route has one."""
+
+
+def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Callable[[], object]]:
+    variants: list[tuple[str, dict[str, object]]] = [(name, {}) for name in functions.__all__]
+    variants += [("vector_norm", {"ord": order}) for order in (0, 1, 3, math.inf, -math.inf)]
+    if dtype.itemsize == 2:  # As under autocast.
+        widened = ("sum", "nansum", "mean", "prod", "vector_norm")
+        variants += [(name, {"dtype": torch.float32}) for name in widened]
+    for name, options in variants:
+        function = partial(getattr(functions, name), **options)
+        everything = (0, 1) if name == "logsumexp" else None
+        for shape in SHAPES:
+            yield from (partial(function, make(*shape), dim=dim) for dim in (0, 1, everything))
+        # Rows that do not coalesce leave parts to merge on the row route too.
+        for length in (512, 513, 7):
+            yield partial(function, make(64, 1024)[:, :length], dim=everything)
