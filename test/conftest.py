@@ -1,8 +1,11 @@
+import textwrap
+
 import pytest
 import torch
 
 import torch_tileops as tileops
-from support import KERNEL_DEVICE
+from support import KERNEL_DEVICE, stand_in, start_python
+from torch_tileops.runtime import build
 
 NO_GPU = "kernels need an NVIDIA GPU"
 
@@ -32,6 +35,25 @@ def gpu():
 def device(request):
     """`gpu` where there is one. Otherwise the CPU, where the ops run eager."""
     return request.getfixturevalue("gpu") if KERNEL_DEVICE else "cpu"
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    """`recorded(code)` starts a process that has `torch`, `tileops` and a recording `driver`."""
+    library = stand_in.build_driver(tmp_path_factory.mktemp("driver"))
+    build.launcher_library()
+
+    def start(code, arch=90, **env):
+        prelude = f"""
+            import torch
+            torch.version.cuda = None  # Keeps a real driver out.
+            import torch_tileops as tileops, support.stand_in
+            driver = support.stand_in.connect("{library}", {arch})
+        """
+        code = textwrap.dedent(prelude) + textwrap.dedent(code)
+        return start_python(code, CUDA_VISIBLE_DEVICES="", **env)
+
+    return start
 
 
 def pytest_terminal_summary(terminalreporter):
