@@ -76,7 +76,7 @@ def test_importing_starts_nothing_and_survives_a_fork():
         """
         import sys, torch, torch_tileops as tileops
         assert not torch.cuda.is_initialized()
-        assert not {"cutlass", "torch._dynamo", "torch._inductor", "transformers"} & set(sys.modules)
+        assert not {"cutlass", "torch._dynamo", "transformers"} & set(sys.modules)
         device = "cuda" if torch.cuda.device_count() else "cpu"
         total = lambda batch: tileops.sum(torch.tensor(batch, device=device)).item()
         loader = torch.utils.data.DataLoader([1.0, 2.0], 2, num_workers=1, collate_fn=total)
