@@ -1,5 +1,6 @@
 """The products' gradients. They are products too, so they can be differentiated again."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -64,7 +65,7 @@ def _save_linear(
 
 def _linear_backward(ctx: Any, grad: Tensor) -> Gradients:
     (x, weight), (x_shape, weight_shape) = ctx.saved_tensors, ctx.shapes
-    m, n, k = x_shape[:-1].numel(), weight_shape[:-1].numel(), x_shape[-1]
+    m, n, k = math.prod(x_shape[:-1]), math.prod(weight_shape[:-1]), x_shape[-1]
     rows, of_x, of_weight = grad.reshape(m, n), None, None
     if ctx.wanted[0]:
         of_x = _product(_ops.mm.default, rows, weight.reshape(n, k), ctx.transposed[0])

@@ -1,0 +1,66 @@
+import dataclasses
+import functools
+import importlib
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+import torch_tileops as tileops
+
+from ..case import SHORT_NAMES, Case, Function
+
+
+def _quack() -> Function:
+    gemm = importlib.import_module("quack.gemm_interface").gemm
+    return lambda a, w: gemm(a, w.t(), tuned=False)
+
+
+def _draw(
+    m: int, n: int, k: int, dtype: torch.dtype, grad: bool, device: str
+) -> tuple[Tensor, ...]:
+    return tuple(
+        torch.randn(rows, k, dtype=dtype, device=device, requires_grad=grad) for rows in (m, n)
+    )
+
+
+def linear(
+    m: int, n: int, k: int, target: float | None = None, dtype: torch.dtype = torch.bfloat16
+) -> Case:
+    return Case(
+        "matmul",
+        f"linear m{m} n{n} k{k} {SHORT_NAMES[dtype]}",
+        functools.partial(_draw, m, n, k, dtype, False),
+        tileops.linear,
+        functional.linear,
+        target,
+        flops=2 * m * n * k,
+        peers={"quack": _quack},
+    )
+
+
+def linear_with_backward(m: int, n: int, k: int) -> Case:
+    case = linear(m, n, k)
+    return dataclasses.replace(
+        case,
+        name=case.name.replace("linear", "linear fwd+bwd"),
+        inputs=functools.partial(_draw, m, n, k, torch.bfloat16, True),
+        bytes_moved=2 * (2 * m * n + 3 * (m + n) * k),
+        flops=3 * case.flops,
+        peers={},
+    )
+
+
+CASES = [
+    linear(4096, 4096, 4096, 183.0),
+    linear(8192, 8192, 8192, 1433),
+    linear(8192, 14336, 4096, 1260),
+    linear(1, 4096, 4096, 19.1),
+    linear(16, 14336, 4096, 45.4),
+    linear(16, 4096, 14336, 47.3),
+    linear(128, 4096, 4096, 19.4),
+    linear(8192, 50257, 768, 1111),
+    linear(4095, 4097, 4093, 244.9),
+    linear(64, 64, 262144, 34.4),
+    linear_with_backward(8192, 50257, 768),
+]
