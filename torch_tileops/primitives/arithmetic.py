@@ -3,7 +3,9 @@
 import math
 
 import cutlass
-from cutlass import Boolean, Float32
+from cutlass import Boolean, Float32, Float64
+from cutlass._mlir.dialects import arith
+from cutlass._mlir.dialects import math as library
 
 from .ptx import Value, instruction
 
@@ -33,6 +35,51 @@ def minimum(a: Value, b: Value) -> Value:
     if isinstance(a, Float32):
         return instruction("min.NaN.f32", Float32, a, b)
     return select((a < b) | is_nan(a), a, b)
+
+
+def add(a: Value, b: Value) -> Value:
+    """Of floats, rounded on its own. `a + b` may be fused with a product before it."""
+    return _rounded("add", a, b)
+
+
+def subtract(a: Value, b: Value) -> Value:
+    return _rounded("sub", a, b)
+
+
+def multiply(a: Value, b: Value) -> Value:
+    return _rounded("mul", a, b)
+
+
+def fma(a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c`, rounded once."""
+    return _rounded("fma", a, b, c)
+
+
+def _rounded(name: str, *operands: Value) -> Value:
+    kind = type(operands[0])
+    return instruction(f"{name}.rn.f{kind.width}", kind, *operands)
+
+
+def truncated_quotient(a: Value, b: Value) -> Value:
+    """C's `/` on signed integers. Dividing by zero gives some value and does not trap."""
+    return instruction(f"div.s{type(a).width}", type(a), a, b)
+
+
+def truncated_remainder(a: Value, b: Value) -> Value:
+    """C's `%` on signed integers, and its `fmod` on floats."""
+    if isinstance(a, Float32 | Float64):
+        return type(a)(arith.remf(a.ir_value(), b.ir_value()))
+    return instruction(f"rem.s{type(a).width}", type(a), a, b)
+
+
+def precise(name: str, *operands: Value) -> Value:
+    """A function of CUDA's math library on f32 or f64, such as "sin", "erf" or "powf"."""
+    return type(operands[0])(getattr(library, name)(*[x.ir_value() for x in operands]))
+
+
+def approximate(name: str, *operands: Value) -> Value:
+    """The hardware's "ex2", "lg2", "sin", "cos" or "div" on f32. Subnormals are kept."""
+    return instruction(f"{name}.approx.f32", Float32, *operands)
 
 
 def fast_exp(x: Value) -> Value:

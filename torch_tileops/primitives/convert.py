@@ -102,6 +102,42 @@ def _pack_fp8(values: Sequence[Value], element: ValueType, saturate: bool) -> Va
     return word
 
 
+def truncate(x: Value, kind: ValueType) -> Value:
+    """A float as `Int32` or `Int64`, rounded towards zero and clamped to that type's range."""
+    return instruction(f"cvt.rzi.s{kind.width}.f{type(x).width}", kind, x)
+
+
+def join_elements(elements: Sequence[Sequence[Value]], itemsize: int) -> list[Value]:
+    """The words of a vector, from the words that each of its elements was loaded as."""
+    words = [word for element in elements for word in element]
+    if itemsize >= 4 or len(elements) == 1:
+        return words
+    return pack(words, Uint16 if itemsize == 2 else cutlass.Uint8)
+
+
+def split_elements(words: Sequence[Value], itemsize: int, count: int) -> list[list[Value]]:
+    """The inverse of `join_elements`. Bits above a narrow element are unspecified."""
+    if itemsize >= 4:
+        return [list(words[i * itemsize // 4 : (i + 1) * itemsize // 4]) for i in range(count)]
+    return [[words[i * itemsize // 4] >> 8 * (i * itemsize % 4)] for i in range(count)]
+
+
+def shift_down(words: Sequence[Value], count: int, offset: Value, itemsize: int) -> list[Value]:
+    """The `count` words that start `offset` bytes into `words`, without indexing registers.
+
+    `offset` is a multiple of `itemsize`, and less than the bytes to spare: 4, 8 or 16.
+    """
+    spare = len(words) - count
+    while spare > 1 and 2 * spare >= itemsize:
+        spare //= 2
+        moves = (offset & 4 * spare) != 0
+        words = [select(moves, far, near) for near, far in zip(words, words[spare:], strict=False)]
+    if itemsize >= 4:
+        return list(words[:count])
+    selector = 0x3210 + 0x1111 * (offset & 3)
+    return [permute_bytes(words[i], words[i + 1], selector) for i in range(count)]
+
+
 def permute_bytes(low: Value, high: Value, selector: Value | int) -> Value:
     """Hex digit i of `selector` says which byte of `high:low`, 0 to 7, becomes byte i."""
     return instruction("prmt.b32", Uint32, low, high, Uint32(selector))

@@ -1,0 +1,95 @@
+"""What the planner and the kernels agree on.
+
+Work is cut into units: `vector` elements that are neighbours in the outputs. The outputs of one
+launch share their strides, so per-operand tuples hold them once, ahead of the tensor inputs.
+"""
+
+import enum
+from typing import Any, NamedTuple
+
+import torch
+
+from .expression import Expression
+from .promotion import Type
+
+CHUNK_BYTES = 16
+"""The widest access to shared memory, and to global memory before sm_100."""
+
+
+class Access(enum.StrEnum):
+    """How the elements of a unit are read from one input."""
+
+    SCALAR = "scalar"
+    """A kernel parameter."""
+    ELEMENT = "element"
+    """One element serves the whole unit."""
+    VECTOR = "vector"
+    """They are neighbours in memory."""
+    STAGED = "staged"
+    """They lie in different rows, and pass through shared memory."""
+
+
+class Formula(NamedTuple):
+    """An expression with its dtypes."""
+
+    expression: Expression
+    types: tuple[Type, ...]
+    masked: bool = False
+    """The last input is a bool tensor. Where it is false, nothing is written."""
+    saturates: bool = False
+    """An overflow in a cast to float8_e4m3fn gives the largest value, and not NaN."""
+
+    @property
+    def output_dtypes(self) -> list[torch.dtype]:
+        return [self.types[value].dtype for value in self.expression.outputs]
+
+
+class Tile(NamedTuple):
+    """A transposing CTA's share of the outputs."""
+
+    units: int
+    """Along a row."""
+    rows: int
+
+
+class Config(NamedTuple):
+    formula: Formula
+    accesses: tuple[Access, ...]
+    """One for each input."""
+    vector: int
+    access_bytes: int
+    """A unit that is wider than this takes several accesses."""
+    peel: int
+    """Units start at output addresses that are aligned to this many elements, and inputs are at
+    any alignment. If 0, rows are whole units and every vector is aligned."""
+    minor_axes: int
+    threads: int
+    units_per_thread: int
+    tile: Tile | None = None
+
+
+class Axis(NamedTuple):
+    """A digit of a unit's or a tile's number. `n * multiplier >> shift` is `n // size`."""
+
+    size: Any
+    multiplier: Any
+    shift: Any
+    strides: tuple[Any, ...]
+
+
+class Params(NamedTuple):
+    outputs: tuple[Any, ...]
+    inputs: tuple[Any, ...]
+    """Addresses, and for `Access.SCALAR` values."""
+    extents: tuple[Any, ...]
+    """If peeled, the bytes from each tensor input's first element to past its last."""
+    minor: tuple[Axis, ...]
+    """Innermost first. Those of size 1 are padding."""
+    major: tuple[Any, ...]
+    """The strides of the outermost axis."""
+    cross: tuple[Any, ...]
+    """In a tile, each operand's stride in the direction in which it is not read."""
+    length: Any
+    """Of a row of the outputs, in elements."""
+    count: Any
+    """Of the units in the launch. With tiles, of the rows in a matrix."""

@@ -1,0 +1,91 @@
+"""Shapes and strides: broadcasting, the layout that eager gives a result, and coalescing."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from ..runtime.geometry import contiguous_strides
+
+Sizes = tuple[int, ...]
+Layout = tuple[Sizes, Sizes]
+"""A shape and its strides."""
+
+
+class Dim(NamedTuple):
+    size: int
+    strides: Sizes
+    """One for each operand, in elements. The first is the outputs'."""
+
+
+def broadcast_shape(shapes: Sequence[Sizes]) -> Sizes | None:
+    """None if the shapes do not broadcast."""
+    result = max(shapes, key=len)
+    for shape in shapes:
+        if shape != result:
+            sizes = list(result)
+            for i, size in enumerate(shape, len(result) - len(shape)):
+                if sizes[i] == 1:
+                    sizes[i] = size
+                elif size != 1 and size != sizes[i]:
+                    return None
+            result = tuple(sizes)
+    return result
+
+
+def expanded_strides(own: Sizes, strides: Sizes, shape: Sizes) -> Sizes:
+    """The strides of a tensor of shape `own`, once it is expanded to `shape`."""
+    if own == shape:
+        return strides
+    missing = len(shape) - len(own)
+    kept = [s if n == size else 0 for n, s, size in zip(own, strides, shape[missing:], strict=True)]
+    return (0,) * missing + tuple(kept)
+
+
+def result_layout(operands: Sequence[Layout]) -> Layout | None:
+    """Eager's: dense, with dimensions ordered as in the first operand that has an opinion."""
+    shape = broadcast_shape([own for own, _ in operands])
+    if shape is None:
+        return None
+    if all(strides == contiguous_strides(own) for own, strides in operands) or 0 in shape:
+        return shape, contiguous_strides(shape)
+    opinions = [expanded_strides(own, strides, shape) for own, strides in operands]
+    order = list(reversed(range(len(shape))))  # Innermost first.
+    for i in range(1, len(order)):
+        for j in reversed(range(i)):
+            verdict = _belongs_outside(order[j], order[i], shape, opinions)
+            if verdict:
+                order[j], order[i], i = order[i], order[j], j
+            elif verdict is not None:
+                break
+    return shape, dense_strides(shape, order)
+
+
+def _belongs_outside(dim: int, other: int, shape: Sizes, opinions: Sequence[Sizes]) -> bool | None:
+    for strides in opinions:
+        if strides[dim] and strides[other]:
+            if strides[dim] != strides[other]:
+                return strides[dim] > strides[other]
+            if shape[dim] > shape[other]:
+                return True
+    return None
+
+
+def dense_strides(shape: Sizes, order: Sequence[int]) -> Sizes:
+    """`order` lists the dimensions, innermost first."""
+    strides, stride = [0] * len(shape), 1
+    for dim in order:
+        strides[dim] = stride
+        stride *= shape[dim] or 1
+    return tuple(strides)
+
+
+def coalesce(shape: Sizes, strides: Sequence[Sizes]) -> list[Dim]:
+    """The fewest dimensions that visit the same elements, in the order of the first operand."""
+    dims: list[Dim] = []
+    for steps, size in sorted(zip(zip(*strides, strict=True), shape, strict=True)):
+        if size == 1:
+            continue
+        if dims and steps == tuple([step * dims[-1].size for step in dims[-1].strides]):
+            dims[-1] = Dim(dims[-1].size * size, dims[-1].strides)
+        else:
+            dims.append(Dim(size, steps))
+    return dims or [Dim(1, (1,) * len(strides))]

@@ -1,0 +1,142 @@
+"""What each node of an expression means in eager PyTorch, and how its dtype comes about."""
+
+import enum
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from .expression import Expression, Node
+
+
+class Rule(enum.Enum):
+    """The dtype that operands are converted to, and that of the result."""
+
+    PROMOTE = "both are the operands' common dtype"
+    SIGNED = "as PROMOTE, but not for bool"
+    BITWISE = "as PROMOTE, but not for floats"
+    FLOAT = "as PROMOTE, with integers going to the default dtype"
+    FLOAT_ONLY = "as PROMOTE, but only for floats"
+    COMPARE = "the common dtype gives bool"
+    LOGICAL = "both are bool"
+    WHERE = "as PROMOTE, after a first operand that is bool"
+    CONVERT = "both are the dtype that the node names or finds"
+
+
+class Operation(NamedTuple):
+    rule: Rule
+    reference: Callable[..., Any]
+    """Takes the operands, and then the node's `detail` if it has one."""
+
+
+def check_floating(name: str, x: Tensor) -> None:
+    if not x.dtype.is_floating_point or x.dtype.itemsize == 1:
+        raise TypeError(f"tileops.{name} only supports floating-point inputs, but got {x.dtype}")
+
+
+def _fast(name: str, precise: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    check_floating(name, x)
+    with torch._C._DisableAutocast():
+        return precise(x)
+
+
+def _cast(x: Any, dtype: torch.dtype) -> Tensor:
+    if isinstance(x, Tensor):
+        return x.to(dtype, copy=True)
+    return torch.scalar_tensor(x, dtype=dtype, device="cpu")
+
+
+def _autocast(x: Any) -> Any:
+    return x.float() if isinstance(x, Tensor) and x.dtype in HALVES else x
+
+
+def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
+    if not torch.is_grad_enabled():
+        return torch.ops.aten.silu_backward(grad, x)
+    sigmoid = x.sigmoid()  # ATen's fused form has no derivative of its own.
+    return grad * sigmoid * (1 + x * (1 - sigmoid))
+
+
+HALVES = (torch.float16, torch.bfloat16)
+FAST: dict[str, Callable[[Tensor], Tensor]] = {
+    "fast_exp": torch.exp,
+    "fast_exp10": partial(torch.pow, 10.0),
+    "fast_log": torch.log,
+    "fast_log2": torch.log2,
+    "fast_log10": torch.log10,
+    "fast_sin": torch.sin,
+    "fast_cos": torch.cos,
+    "fast_tan": torch.tan,
+}
+"""Each fast operation, and the precise function that stands in for it outside a kernel."""
+PRECISE = ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid")
+COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+WIDENED_BY_AUTOCAST = ("exp", "log", "rsqrt", "pow")
+
+_aten = torch.ops.aten
+OPERATIONS: dict[str, Operation] = {
+    **{name: Operation(Rule.FLOAT_ONLY, partial(_fast, name, f)) for name, f in FAST.items()},
+    **{name: Operation(Rule.FLOAT, getattr(torch, name)) for name in PRECISE},
+    **{name: Operation(Rule.COMPARE, getattr(operator, name)) for name in COMPARISONS},
+    "silu": Operation(Rule.FLOAT_ONLY, functional.silu),
+    "gelu": Operation(Rule.FLOAT_ONLY, lambda x, form: functional.gelu(x, approximate=form)),
+    "add": Operation(Rule.PROMOTE, operator.add),
+    "sub": Operation(Rule.SIGNED, operator.sub),
+    "add_scaled": Operation(Rule.PROMOTE, lambda a, b, alpha: torch.add(a, b, alpha=alpha)),
+    "sub_scaled": Operation(Rule.SIGNED, lambda a, b, alpha: torch.sub(a, b, alpha=alpha)),
+    "mul": Operation(Rule.PROMOTE, operator.mul),
+    "div": Operation(Rule.FLOAT, operator.truediv),
+    "div_floor": Operation(Rule.SIGNED, operator.floordiv),
+    "div_trunc": Operation(Rule.SIGNED, partial(torch.div, rounding_mode="trunc")),
+    "remainder": Operation(Rule.SIGNED, operator.mod),
+    "pow": Operation(Rule.SIGNED, operator.pow),
+    "neg": Operation(Rule.SIGNED, operator.neg),
+    "abs": Operation(Rule.SIGNED, operator.abs),
+    "bitwise_and": Operation(Rule.BITWISE, operator.and_),
+    "bitwise_or": Operation(Rule.BITWISE, operator.or_),
+    "bitwise_xor": Operation(Rule.BITWISE, operator.xor),
+    "bitwise_not": Operation(Rule.BITWISE, operator.invert),
+    "logical_and": Operation(Rule.LOGICAL, torch.logical_and),
+    "logical_or": Operation(Rule.LOGICAL, torch.logical_or),
+    "logical_not": Operation(Rule.LOGICAL, torch.logical_not),
+    "where": Operation(Rule.WHERE, torch.where),
+    "cast": Operation(Rule.CONVERT, _cast),
+    "cast_like": Operation(Rule.CONVERT, lambda x, other: _cast(x, other.dtype)),
+    "autocast": Operation(Rule.CONVERT, _autocast),
+    "tanh_backward": Operation(Rule.FLOAT_ONLY, lambda *args: _aten.tanh_backward(*args)),
+    "sigmoid_backward": Operation(Rule.FLOAT_ONLY, lambda *args: _aten.sigmoid_backward(*args)),
+    "silu_backward": Operation(Rule.FLOAT_ONLY, _silu_backward),
+    "gelu_backward": Operation(
+        Rule.FLOAT_ONLY, lambda grad, x, form: _aten.gelu_backward(grad, x, approximate=form)
+    ),
+}
+
+
+def evaluate(
+    expression: Expression,
+    operands: Sequence[Any],
+    overrides: Mapping[str, Callable[..., Any]] = MappingProxyType({}),
+) -> tuple[Tensor, ...]:
+    """Run an expression with ordinary torch ops. `overrides` replaces references, by op."""
+    values = list(operands)
+    for node in expression.nodes:
+        if node.op == "constant":
+            values.append(node.number)
+            continue
+        reference = overrides.get(node.op) or OPERATIONS[node.op].reference
+        values.append(reference(*[values[arg] for arg in node.args], *_details(node)))
+    return tuple([values[output] for output in expression.outputs])
+
+
+def _details(node: Node) -> tuple[Any, ...]:
+    return (node.dtype,) if node.op == "cast" else (node.detail,) if node.detail else ()
+
+
+def data_args(node: Node) -> tuple[int, ...]:
+    """The operands that give the result its shape: not `alpha`, and not one read for its dtype."""
+    return node.args[:-1] if node.op in ("add_scaled", "sub_scaled", "cast_like") else node.args

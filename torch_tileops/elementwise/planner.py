@@ -1,0 +1,142 @@
+"""Plans any expression: its dtypes, its results' layouts, and a launch for each layout."""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from ..runtime.geometry import Geometry, Scalar, Target
+from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_address
+from . import routes
+from .contract import Formula
+from .expression import Expression, needed_for, restricted
+from .layout import Layout, coalesce, expanded_strides, result_layout
+from .operations import data_args
+from .promotion import ARITHMETIC, FP8, Kind, Rank, Unserved, number_kind, types_of
+from .routes import Job, Operand
+
+FP8_ARCH = 89
+"""The oldest architecture that converts to and from fp8."""
+
+Input = Geometry | Scalar
+
+
+def plan_expression(
+    name: str, target: Target, expression: Expression, inputs: Sequence[Input]
+) -> Plan | Decline:
+    kinds = tuple(map(kind_of, inputs))
+    formula = formula_for(expression, kinds, target.gpu.arch)
+    if isinstance(formula, Decline):
+        return formula
+    layouts = _output_layouts(expression, inputs)
+    if layouts is None:
+        return Decline("the shapes do not broadcast")
+    if any(formula.types[output].on_host for output in expression.outputs):
+        return Decline("a result is computed from scalars alone, so it belongs on the CPU")
+    dtypes = formula.output_dtypes
+
+    route, launches = "empty", list[Launch]()
+    for layout in dict.fromkeys(layouts):
+        if 0 in layout[0]:
+            continue
+        members = [i for i, own in enumerate(layouts) if own == layout]
+        part, used = _part(expression, tuple(members))
+        typed = formula_for(part, tuple([kinds[i] for i in used]), target.gpu.arch)
+        assert isinstance(typed, Formula)
+        outputs = [Operand(buffer_address(i), dtypes[i].itemsize, 0) for i in members]
+        routed = routes.route(
+            target, job_for(name, typed, layout, outputs, [inputs[i] for i in used])
+        )
+        if isinstance(routed, Decline):
+            return routed
+        route = routed[0]
+        launches += routed[1]
+    buffers = [Buffer(*layout, dtype) for layout, dtype in zip(layouts, dtypes, strict=True)]
+    return Plan(route, tuple(buffers), tuple(launches))
+
+
+def kind_of(value: Input) -> Kind:
+    if isinstance(value, Geometry):
+        return Kind(value.dtype, Rank.DIMENSIONED if value.shape else Rank.ZERO_DIM)
+    if isinstance(value.kind, torch.dtype):
+        return Kind(value.kind, Rank.ZERO_DIM, True)
+    return number_kind(value.kind)
+
+
+def formula_for(expression: Expression, kinds: tuple[Kind, ...], arch: int) -> Formula | Decline:
+    return _formula_for(expression, kinds, arch, torch.get_default_dtype())
+
+
+@functools.lru_cache(maxsize=4096)
+def _formula_for(
+    expression: Expression, kinds: tuple[Kind, ...], arch: int, default: torch.dtype
+) -> Formula | Decline:
+    try:
+        types = types_of(expression, kinds, default)
+    except Unserved as error:
+        return Decline(str(error))
+    for dtype, _, _ in types:
+        if dtype not in ARITHMETIC + FP8:
+            return Decline(f"{dtype} is not served")
+        if dtype in FP8 and arch < FP8_ARCH:
+            return Decline(f"fp8 conversions need sm_{FP8_ARCH} or later")
+    nodes = dict(enumerate(expression.nodes, expression.inputs))
+    for value, node in nodes.items():
+        if node.op == "pow" and not types[value].dtype.is_floating_point:
+            exponent = nodes.get(node.args[1])
+            if exponent is None or exponent.op != "constant" or exponent.number < 0:
+                return Decline("an integer power needs a constant exponent that is not negative")
+    to_e4m3 = any(kind.dtype == torch.float8_e4m3fn for kind in types[expression.inputs :])
+    return Formula(expression, types, saturates=to_e4m3 and _eager_saturates())
+
+
+@functools.cache
+def _eager_saturates() -> bool:
+    """What an overflow to float8_e4m3fn gives depends on the version of PyTorch."""
+    overflowed = torch.tensor(1e4, dtype=torch.float32, device="cpu").to(torch.float8_e4m3fn)
+    return not overflowed.float().isnan().item()
+
+
+def _output_layouts(expression: Expression, inputs: Sequence[Input]) -> list[Layout] | None:
+    """Node by node, since that is how eager arrives at them."""
+    layouts = [(x.shape, x.strides) if isinstance(x, Geometry) else ((), ()) for x in inputs]
+    known: dict[tuple[Layout, ...], Layout | None] = {(): ((), ())}
+    for node in expression.nodes:
+        operands = tuple(dict.fromkeys([layouts[i] for i in data_args(node) if layouts[i][0]]))
+        if operands not in known:
+            known[operands] = result_layout(operands)
+        layout = known[operands]
+        if layout is None:
+            return None
+        layouts.append(layout)
+    return [layouts[output] for output in expression.outputs]
+
+
+@functools.lru_cache(maxsize=1024)
+def _part(expression: Expression, members: tuple[int, ...]) -> tuple[Expression, list[int]]:
+    """What computes some of the outputs, and the inputs that it reads."""
+    outputs = [expression.outputs[i] for i in members]
+    used = sorted(needed_for(expression, outputs).intersection(range(expression.inputs)))
+    return restricted(expression, outputs, used), used
+
+
+def job_for(
+    name: str,
+    formula: Formula,
+    layout: Layout,
+    outputs: Sequence[Operand],
+    inputs: Sequence[Input],
+    addresses: Sequence[Reference] = (),
+) -> Job:
+    """`addresses` replaces those of the first inputs, which are otherwise the call's arguments."""
+    shape, strides = layout[0], [layout[1]]
+    operands: list[Operand | Reference] = []
+    for i, x in enumerate(inputs):
+        if isinstance(x, Geometry):
+            strides.append(expanded_strides(x.shape, x.strides, shape))
+            address = addresses[i] if i < len(addresses) else x.address
+            operands.append(Operand(address, x.dtype.itemsize, x.misalignment))
+        else:
+            is_float = formula.types[i].dtype.is_floating_point
+            operands.append(x.as_float64 if is_float else x.as_int64)
+    return Job(name, formula, coalesce(shape, strides), outputs, operands)

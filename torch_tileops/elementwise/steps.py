@@ -1,0 +1,206 @@
+"""The steps that both kernels are made of: locate a unit, load it, store it."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, Uint64, const_expr, cute
+
+from ..primitives.convert import join_elements, shift_down, split_elements
+from ..primitives.memory import Words, load_global, store_global
+from ..primitives.ptx import Value
+from .compute import compute
+from .contract import CHUNK_BYTES, Access, Axis, Config, Params
+
+
+class Setup(NamedTuple):
+    """A kernel's compile-time argument."""
+
+    config: Config
+    arch: int
+
+
+class Tensor(NamedTuple):
+    """An input that is in memory."""
+
+    position: int
+    """Among the inputs."""
+    column: int
+    """In a tuple of strides."""
+    itemsize: int
+    access: Access
+
+
+class Unit(NamedTuple):
+    """Neighbouring elements, of which those from 0 to `length` in their row exist."""
+
+    offsets: list[Value]
+    """Of the first, in each operand."""
+    first: Value
+    """Its place in the row. Negative if it lies ahead of the row."""
+    length: Value
+    live: Value
+    """Whether any exists."""
+
+
+def tensors_of(config: Config) -> list[Tensor]:
+    found = [(i, access) for i, access in enumerate(config.accesses) if access != Access.SCALAR]
+    types = config.formula.types
+    return [
+        Tensor(i, column, types[i].dtype.itemsize, access)
+        for column, (i, access) in enumerate(found, 1)
+    ]
+
+
+def param_types(config: Config) -> Params:
+    def integers(count: int) -> tuple[Value, ...]:
+        return tuple([Int64(0) for _ in range(count)])
+
+    tensors = len(tensors_of(config))
+    inputs = [
+        Float64(0) if access == Access.SCALAR and kind.dtype.is_floating_point else Int64(0)
+        for access, kind in zip(config.accesses, config.formula.types, strict=False)
+    ]
+    minor = [
+        Axis(Uint32(0), Uint32(0), Uint32(0), integers(1 + tensors))
+        for _ in range(config.minor_axes)
+    ]
+    return Params(
+        integers(len(config.formula.expression.outputs)),
+        tuple(inputs),
+        integers(tensors if config.peel else 0),
+        tuple(minor),
+        integers(1 + tensors),
+        integers(1 + tensors if config.tile else 0),
+        Int32(0),
+        Int32(0),
+    )
+
+
+@cute.jit
+def locate(p: Params, numbers: list[Any], named: Constexpr) -> tuple[list[Any], list[Any]]:
+    """For each number, its first `named` digits, and its offset in every operand."""
+    digits = []
+    offsets = [[Int64(0) for _ in p.major] for _ in numbers]
+    for i in cutlass.range_constexpr(len(p.minor)):
+        axis = p.minor[i]
+        if const_expr(i < named):
+            numbers, digit, offsets = _take_digit(axis, numbers, offsets)
+            digits.append(digit)
+        elif axis.size > 1:
+            numbers, _, offsets = _take_digit(axis, numbers, offsets)
+    return [*digits, numbers][:named], _advanced(offsets, numbers, p.major)
+
+
+def _take_digit(axis: Axis, numbers: list[Value], offsets: list[Any]) -> tuple[Any, Any, Any]:
+    rest = [Uint32(Uint64(n) * Uint64(axis.multiplier) >> Uint64(axis.shift)) for n in numbers]
+    digits = [n - quotient * axis.size for n, quotient in zip(numbers, rest, strict=True)]
+    return rest, digits, _advanced(offsets, digits, axis.strides)
+
+
+def _advanced(offsets: list[Any], digits: list[Value], strides: Sequence[Value]) -> list[Any]:
+    return [
+        [offset + Int64(digit) * stride for offset, stride in zip(each, strides, strict=True)]
+        for each, digit in zip(offsets, digits, strict=True)
+    ]
+
+
+def unit_at(p: Params, config: Config, offsets: list[Value], first: Value, live: Value) -> Unit:
+    """If peeled, a row's units move back so that the first starts at an aligned output address."""
+    if config.peel:
+        itemsize = config.formula.output_dtypes[0].itemsize
+        row_start = Int32((p.outputs[0] >> itemsize.bit_length() - 1) + offsets[0]) - first
+        back = row_start & config.peel - 1
+        moves = [True, *[tensor.access == Access.VECTOR for tensor in tensors_of(config)]]
+        offsets = [x - Int64(back) if move else x for x, move in zip(offsets, moves, strict=True)]
+        first -= back
+        live &= (first > -config.vector) & (first < p.length)
+    return Unit(offsets, first, p.length, live)
+
+
+def start_load(p: Params, config: Config, tensor: Tensor, unit: Unit, count: int) -> Words:
+    """Issue the loads of `count` elements. Nothing waits for them until `finish_load`."""
+    address = p.inputs[tensor.position] + unit.offsets[tensor.column] * tensor.itemsize
+    if tensor.access == Access.ELEMENT:
+        return load_global(address, 8 * tensor.itemsize, unit.live)
+    size = count * tensor.itemsize
+    width = min(size, config.access_bytes)
+    if not config.peel or width == tensor.itemsize:
+        return _load_run(address, size, width, unit.live)
+    if width < 4:
+        return _gather(address, unit, tensor.itemsize, count)
+    start, shift, inside = _cover(p, tensor, address, size, width)
+    words = _load_run(start, size, width, unit.live & inside)
+    return words + load_global(start + size, 8 * width, unit.live & inside & (shift != 0))
+
+
+@cute.jit
+def finish_load(
+    p: Params, tensor: Constexpr, unit: Unit, count: Constexpr, loaded: list[Any]
+) -> Words:
+    """The elements as words. A misaligned run is cut out of the aligned accesses that cover it."""
+    size = count * tensor.itemsize
+    words = loaded
+    if const_expr(len(loaded) > max(size // 4, 1)):
+        address = p.inputs[tensor.position] + unit.offsets[tensor.column] * tensor.itemsize
+        _, shift, inside = _cover(p, tensor, address, size, min(size, CHUNK_BYTES))
+        words = shift_down(loaded, size // 4, shift, tensor.itemsize)
+        if unit.live & ~inside:
+            words = _gather(address, unit, tensor.itemsize, count)
+    return words
+
+
+def _cover(p: Params, tensor: Tensor, address: Value, size: int, width: int) -> tuple[Any, ...]:
+    """Aligned accesses may reach into other rows, but not past either end of the tensor."""
+    start, base = address & -width, p.inputs[tensor.position]
+    end = (address + (size + width - 1)) & -width
+    inside = (start >= base) & (end <= base + p.extents[tensor.column - 1])
+    return start, Int32(address) & width - 1, inside
+
+
+def _load_run(address: Value, size: int, width: int, live: Value) -> Words:
+    return [w for at in range(0, size, width) for w in load_global(address + at, 8 * width, live)]
+
+
+def _gather(address: Value, unit: Unit, itemsize: int, count: int) -> Words:
+    loads = [load_global(address + i * itemsize, 8 * itemsize, _has(unit, i)) for i in range(count)]
+    return join_elements(loads, itemsize)
+
+
+def _has(unit: Unit, i: int) -> Value:
+    return unit.live & (Uint32(unit.first + i) < Uint32(unit.length))
+
+
+def compute_and_store(p: Params, config: Config, unit: Unit, loaded: dict[int, Words]) -> None:
+    """`loaded` has the words of each tensor input, by its position."""
+    inputs = [loaded.get(i, parameter) for i, parameter in enumerate(p.inputs)]
+    results, mask = compute(config, inputs)
+    whole = unit.live
+    if config.peel:
+        whole &= (unit.first >= 0) & (unit.first <= unit.length - config.vector)
+    for is_set in mask:
+        whole &= is_set
+
+    stores = []
+    for base, dtype, words in zip(p.outputs, config.formula.output_dtypes, results, strict=True):
+        address = base + unit.offsets[0] * dtype.itemsize
+        store_global(address, words, 8 * config.vector * dtype.itemsize, whole)
+        stores.append((address, words))
+    if config.vector > 1 and (config.peel or len(mask) > 1):
+        _store_part(config, unit, whole, stores, mask)
+
+
+@cute.jit
+def _store_part(
+    config: Constexpr, unit: Unit, whole: Boolean, stores: list[Any], mask: list[Any]
+) -> None:
+    if unit.live & ~whole:
+        _scatter(config, unit, stores, mask)
+
+
+def _scatter(config: Config, unit: Unit, stores: list[Any], mask: list[Value]) -> None:
+    for (address, words), dtype in zip(stores, config.formula.output_dtypes, strict=True):
+        for i, element in enumerate(split_elements(words, dtype.itemsize, config.vector)):
+            wanted = _has(unit, i) if config.peel else unit.live
+            wanted = wanted & mask[i % len(mask)] if mask else wanted
+            store_global(address + i * dtype.itemsize, element, 8 * dtype.itemsize, wanted)
