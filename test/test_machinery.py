@@ -2,7 +2,9 @@
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
@@ -84,6 +86,52 @@ def test_it_traces_whole_and_fake_strides_are_the_real_ones(entry, device):
             sorted((str(y.dtype), y.shape, y.stride()) for y in ys) for ys in (traced, results)
         ]
         assert layouts[0] == layouts[1]
+
+
+@each_entry
+def test_dynamic_sizes_compile_once_forward_and_backward(entry, device):
+    torch._dynamo.reset()
+    counter = CompileCounterWithBackend("aot_eager")
+    compiled = torch.compile(entry.ours, backend=counter, fullgraph=True, dynamic=True)
+    dtype = torch.float32 if torch.float32 in entry.dtypes else entry.dtypes[0]
+    make = maker(device, dtype, low=0.5, high=2)
+    leading = entry.example(make)[0][0].shape[0]
+    counts = set()
+    for length in (37, 38, 41, 64, 67):
+        # The size of the first dimension is replaced wherever it occurs.
+        (x, *rest), kwargs = entry.example(
+            lambda *shape, n=length, **o: make(*(n if s == leading else s for s in shape), **o)
+        )
+        x.requires_grad_(x.is_floating_point() and not entry.name.endswith("_"))
+        got, wanted = compiled(x, *rest, **kwargs), entry.ours(x, *rest, **kwargs)
+        assert_close(got, wanted)
+        if as_tuple(wanted)[0].requires_grad:
+            assert_close(*(torch.autograd.grad(loss_of(as_tuple)(y), x) for y in (got, wanted)))
+        counts.add(counter.frame_count)  # A float argument makes Dynamo start the first one over.
+    assert len(counts) == 1
+
+
+@each_entry
+def test_it_exports(entry, device):
+    ours, _, x = example(entry, device)
+    module = type("Module", (torch.nn.Module,), {"forward": lambda self, x: as_tuple(ours(x))})()
+    program = torch.export.export(module, (x,))
+    assert "torch.ops.tileops" in str(program)
+    assert_close(program.module()(x), ours(x))
+
+
+@each_entry
+def test_a_subclass_gets_eagers_answer_in_inference_mode_too(entry, device):
+    ours, eager, x = example(entry, device)
+    if entry.name.endswith("_"):
+        pytest.skip("the two halves of the subclass would be written separately")
+    for context in (torch.no_grad, torch.inference_mode):
+        with context():
+            results = as_tuple(ours(TwoTensor(x.clone(), x + 1)))
+            wrapped = [(i, y) for i, y in enumerate(results) if isinstance(y, TwoTensor)]
+            assert wrapped
+            for i, y in wrapped:
+                assert_close((y.a, y.b), (as_tuple(eager(x))[i], as_tuple(eager(x + 1))[i]))
 
 
 @each_entry

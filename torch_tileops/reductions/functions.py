@@ -47,13 +47,18 @@ def _into(name: str, namesake: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return run_declined(name, "out= is not served", lambda: namesake(*args, **kwargs))
 
 
+def _listed(dim: Dims) -> Sequence[int] | None:
+    """The ops take a lone integer too, but not one that `torch.compile` has made symbolic."""
+    return [dim] if isinstance(dim, int) else dim
+
+
 def sum(
     input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType = None, out: Out = None
 ) -> Tensor:
     """`torch.sum`."""
     if out is not None:
         return _into("sum", torch.sum, input, dim, keepdim, dtype=dtype, out=out)
-    return _ops.sum.default(input, dim, keepdim, dtype=dtype)
+    return _ops.sum.default(input, _listed(dim), keepdim, dtype=dtype)
 
 
 def nansum(
@@ -62,7 +67,7 @@ def nansum(
     """`torch.nansum`."""
     if out is not None:
         return _into("nansum", torch.nansum, input, dim, keepdim, dtype=dtype, out=out)
-    return _ops.nansum.default(input, dim, keepdim, dtype=dtype)
+    return _ops.nansum.default(input, _listed(dim), keepdim, dtype=dtype)
 
 
 def mean(
@@ -71,7 +76,7 @@ def mean(
     """`torch.mean`."""
     if out is not None:
         return _into("mean", torch.mean, input, dim, keepdim, dtype=dtype, out=out)
-    return _ops.mean.default(input, dim, keepdim, dtype=dtype)
+    return _ops.mean.default(input, _listed(dim), keepdim, dtype=dtype)
 
 
 def prod(
@@ -94,14 +99,14 @@ def amax(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Out = N
     """`torch.amax`."""
     if out is not None:
         return _into("amax", torch.amax, input, dim, keepdim, out=out)
-    return _ops.amax.default(input, [] if dim is None else dim, keepdim)
+    return _ops.amax.default(input, _listed(dim) or [], keepdim)
 
 
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Out = None) -> Tensor:
     """`torch.amin`."""
     if out is not None:
         return _into("amin", torch.amin, input, dim, keepdim, out=out)
-    return _ops.amin.default(input, [] if dim is None else dim, keepdim)
+    return _ops.amin.default(input, _listed(dim) or [], keepdim)
 
 
 def aminmax(
@@ -182,7 +187,7 @@ def _moment(name: str) -> Callable[..., Any]:
             return _into(
                 name, namesake, input, dim, correction=correction, keepdim=keepdim, out=out
             )
-        return op(input, dim, correction=correction, keepdim=keepdim)
+        return op(input, _listed(dim), correction=correction, keepdim=keepdim)
 
     function.__name__ = function.__qualname__ = name
     function.__doc__ = f"`torch.{name}`."
@@ -208,7 +213,7 @@ def vector_norm(
     if out is not None:
         namesake = torch.linalg.vector_norm
         return _into("vector_norm", namesake, x, ord, dim, keepdim, dtype=dtype, out=out)
-    return _ops.vector_norm.default(x, ord, dim, keepdim, dtype=dtype)
+    return _ops.vector_norm.default(x, ord, _listed(dim), keepdim, dtype=dtype)
 
 
 def logsumexp(
@@ -217,23 +222,23 @@ def logsumexp(
     """`torch.logsumexp`."""
     if out is not None:
         return _into("logsumexp", torch.logsumexp, input, dim, keepdim, out=out)
-    return _ops.logsumexp.default(input, dim, keepdim)
+    return _ops.logsumexp.default(input, _listed(dim), keepdim)
 
 
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Out = None) -> Tensor:
     """`torch.all`."""
     if out is not None:
         return _into("all", torch.all, input, dim, keepdim, out=out)
-    return _ops.all.default(input, dim, keepdim)
+    return _ops.all.default(input, _listed(dim), keepdim)
 
 
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Out = None) -> Tensor:
     """`torch.any`."""
     if out is not None:
         return _into("any", torch.any, input, dim, keepdim, out=out)
-    return _ops.any.default(input, dim, keepdim)
+    return _ops.any.default(input, _listed(dim), keepdim)
 
 
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """`torch.count_nonzero`."""
-    return _ops.count_nonzero.default(input, [] if dim is None else dim)
+    return _ops.count_nonzero.default(input, _listed(dim) or [])

@@ -4,20 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 
+from .dispatch import fall_back
 from .geometry import tensors_in
 from .op import Gradient, Op
-
-KNOWN_DISPATCH = tuple(
-    kind.__torch_dispatch__ for kind in (torch.Tensor, FakeTensor, FunctionalTensor)
-)
 
 
 def kernel_for(op: Op) -> Callable[..., Any]:
     function = op.gradient and _function_for(op, op.gradient)
+    applies = op.gradient and op.gradient.applies
 
     def kernel(*args: Any) -> Any:
         tensors = tensors_in(args)
@@ -27,6 +23,8 @@ def kernel_for(op: Op) -> Callable[..., Any]:
             # The gradient formulas are those of real numbers.
             if any(t.is_complex() for t in tensors):
                 return op.eager(*args)
+            if applies and not applies(*args):
+                return fall_back(op, args)
             return function.apply(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return op.call(*args)
@@ -35,11 +33,10 @@ def kernel_for(op: Op) -> Callable[..., Any]:
 
 
 def _needs_eager_formulas(tensor: torch.Tensor) -> bool:
-    """Sparse and nested tensors, subclasses such as DTensor, and forward-mode tangents."""
+    """Sparse and nested tensors, and forward-mode tangents."""
     return (
         tensor.layout is not torch.strided
         or tensor.is_nested
-        or type(tensor).__torch_dispatch__ not in KNOWN_DISPATCH
         # The current level is not set inside a compiled graph, so it is named.
         or forward_ad.unpack_dual(tensor, level=0).tangent is not None
     )

@@ -17,6 +17,8 @@ class Gradient(NamedTuple):
     """`backward(ctx, *grads)` returns the gradients of the leading arguments."""
     forward: Callable[..., tuple[Any, ...]] | None = None
     """Runs in the op's place, to return statistics for `save` after the op's own results."""
+    applies: Callable[..., bool] | None = None
+    """False for the arguments of a call that is declined and left to eager's own autograd."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +41,8 @@ class Op:
     """The scalar arguments whose values are kept out of the key."""
     autocast: Callable[..., Sequence[Any]] | None = None
     """Maps the arguments to those that the op takes under CUDA autocast."""
+    steps: Callable[..., Any] | None = None
+    """For an op that is a loop over other ops: runs in place of a plan, unseen by tracing."""
 
     @functools.cached_property
     def overload_name(self) -> str:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from . import autograd, counters, dispatch, launcher, modes
+from . import autograd, counters, dispatch, launcher, modes, subclasses
 from .op import Op, Override
 
 OPS: dict[str, Op] = {}
 """By overload name, such as "sum" and "max.dim"."""
+on_trace: list[Callable[[], None]] = []
+"""Called whenever `torch.compile` meets an op, which is before it looks into its caches."""
 
 # Keys that CompositeExplicitAutograd does not cover.
 OTHER_BACKENDS = ("NestedTensorCPU", "NestedTensorCUDA")
@@ -31,13 +33,14 @@ def define(op: Op) -> Any:
         _library.impl(op.overload_name, _by_position(op, kernel), key)
 
     for key in ("CompositeExplicitAutograd", *OTHER_BACKENDS):
-        implement(key, lambda *args: dispatch.fall_back(op, args))
+        implement(key, op.steps or (lambda *args: dispatch.fall_back(op, args)))
     implement("Autograd", autograd.kernel_for(op))
     implement("FuncTorchDynamicLayerFrontMode", op.eager)  # torch.func transforms eager's ops.
     if op.autocast:
         implement("AutocastCUDA", functools.partial(_call_under_autocast, op, op.autocast))
         implement("AutocastCPU", op.eager)
-    fake = _by_position(op, op.fake or op.eager)
+    subclasses.intercept(op, _library)
+    fake = _by_position(op, functools.partial(_fake, op))
     torch.library.register_fake(f"tileops::{op.overload_name}", fake, lib=_library)
     if launcher.backend:
         bind(op)
@@ -46,6 +49,8 @@ def define(op: Op) -> Any:
 
 def bind(op: Op) -> None:
     """No other thread may be dispatching the op, so this is never left to its first call."""
+    if op.steps:
+        return
     run_time = _offer_planner(op, "")
     torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, run_time)
     counters.bound[op.overload_name] = op.name
@@ -67,6 +72,13 @@ def _offer_planner(op: Op, prefix: str) -> int:
     planner = _by_position(op, lambda *args: dispatch.words_for(op, args))
     _planners.impl(prefix + op.overload_name, planner, "CompositeExplicitAutograd")
     return sum(flag << position for position, flag in enumerate(op.is_run_time))
+
+
+def _fake(op: Op, *args: Any) -> Any:
+    if torch._guards.TracingContext.try_get():
+        for hook in on_trace:
+            hook()
+    return (op.fake or op.eager)(*args)
 
 
 def _by_position(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:

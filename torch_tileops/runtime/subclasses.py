@@ -1,0 +1,33 @@
+"""Takes calls on tensor subclasses aside, since a subclass knows ATen's ops but not ours."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+
+from .geometry import tensors_in
+from .op import Op
+
+KEY = "PythonTLSSnapshot"
+"""Every such tensor has this key. It comes before autograd, and holds in inference mode too."""
+KNOWN_DISPATCH = tuple(
+    kind.__torch_dispatch__ for kind in (torch.Tensor, FakeTensor, FunctionalTensor)
+)
+
+rules: dict[str, Callable[..., Any]] = {}
+"""`rule(op, *args)`, by the name of a subclass. Any other subclass gets the op's reference."""
+
+
+def intercept(op: Op, library: torch.library.Library) -> None:
+    onward: Any = torch.library.get_kernel(op.overload, KEY)
+
+    def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+        complete = op.complete(args, kwargs)
+        for kind in map(type, tensors_in(complete)):
+            if kind.__torch_dispatch__ not in KNOWN_DISPATCH:
+                return rules.get(kind.__name__, Op.eager)(op, *complete)
+        return onward.call_boxed(keys, *args, **kwargs)
+
+    library.impl(op.overload_name, kernel, KEY, with_keyset=True)
