@@ -26,6 +26,8 @@ MAX_STAGES = 32
 MERGE_THREADS = 128
 MERGE_COLUMNS = 4
 """Per thread: 16 bytes of f32 partial sums, whose rows are padded to a multiple of this."""
+MERGE_LOADS = 8
+"""In flight for each thread."""
 
 
 class Epilogue(NamedTuple):
@@ -48,6 +50,8 @@ class Config(NamedTuple):
     """WMMA loads "vector" or "scalar". WGMMA stores "boxes", "shifted", "pairs" or "scalar"."""
     stages: int = 0
     """Of the WMMA kernel. The WGMMA kernel is told at run time."""
+    clustered: bool = False
+    """The splits of a tile form a cluster, which adds them up itself."""
 
 
 class Work(NamedTuple):

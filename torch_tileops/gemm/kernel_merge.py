@@ -10,9 +10,7 @@ from ..primitives.memory import load_global
 from ..primitives.sync import exchange, follow_previous_kernel
 from ..runtime.compiler import Program
 from . import steps
-from .contract import MERGE_COLUMNS, MERGE_THREADS, Epilogue, MergeParams
-
-LOADS_IN_FLIGHT = 8
+from .contract import MERGE_COLUMNS, MERGE_LOADS, MERGE_THREADS, Epilogue, MergeParams
 
 
 class Setup(NamedTuple):
@@ -36,13 +34,13 @@ def merge_kernel(p: MergeParams, setup: Constexpr) -> None:
 
     follow_previous_kernel(setup.arch)
     sums = [Float32(0) for _ in range(MERGE_COLUMNS)]
-    for start in range(lane, p.splits, lanes * LOADS_IN_FLIGHT):
+    for start in range(lane, p.splits, lanes * MERGE_LOADS):
         loaded = []
-        for i in cutlass.range_constexpr(LOADS_IN_FLIGHT):
+        for i in cutlass.range_constexpr(MERGE_LOADS):
             split = start + i * lanes
             wanted = (split < p.splits) & (line < p.rows)
             loaded.append(load_global(first + split * plane_bytes, 128, wanted))
-        for i in cutlass.range_constexpr(LOADS_IN_FLIGHT):
+        for i in cutlass.range_constexpr(MERGE_LOADS):
             part = unpack(loaded[i], Float32, MERGE_COLUMNS)
             sums = [sums[j] + part[j] for j in range(MERGE_COLUMNS)]
     for bit in range(p.shift):

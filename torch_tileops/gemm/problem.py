@@ -63,6 +63,10 @@ class Problem(NamedTuple):
     out_dtype: torch.dtype
     out_shape: tuple[int, ...]
 
+    @property
+    def is_aligned(self) -> bool:
+        return self.a.is_aligned and self.b.is_aligned
+
 
 def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple

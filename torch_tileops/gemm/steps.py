@@ -37,8 +37,9 @@ def divide(numerator: Value, denominator: Value | int) -> tuple[Value, Value]:
 
 
 def locate(work: Work, item: Value, config: Config) -> Item:
-    plane, tile = divide(item, work.tiles_m * work.tiles_n)
-    batch, split = divide(plane, work.splits)
+    whole, split = divide(item, work.splits)
+    batch, tile = divide(whole, work.tiles_m * work.tiles_n)
+    plane = batch if config.clustered else batch * work.splits + split
     band, index = divide(tile, work.band * work.tiles_n)
     across, down = divide(index, cutlass.min(work.tiles_m - band * work.band, work.band))
     k_start = split * work.split_length

@@ -17,6 +17,7 @@ class Tiling(NamedTuple):
     stages: int = 32
     band: int = 8
     variant: str = ""
+    clustered: bool = False
 
 
 WGMMA_TILES = [
@@ -46,9 +47,9 @@ def for_wgmma(gpu: Gpu, p: Problem) -> Tiling:
     return best[1]
 
 
-def for_wmma(gpu: Gpu, p: Problem, variant: str) -> Tiling:
-    if variant == "vector" and p.m > 64 and p.batch * p.m * p.n > 128 * 128 * gpu.sms:
+def for_wmma(gpu: Gpu, p: Problem) -> Tiling:
+    if p.is_aligned and p.m > 64 and p.batch * p.m * p.n > 128 * 128 * gpu.sms:
         return Tiling((128, 256, 64 if gpu.shared_bytes > 2**17 else 32), 256, 1, 3)
     tiles = p.batch * ceil_div(p.m, 64) * ceil_div(p.n, 64)
     splits = max(1, min(3 * gpu.sms // tiles, p.k // 256))
-    return Tiling((64, 64, 64), 64, splits, 4 if variant == "vector" else 2)
+    return Tiling((64, 64, 64), 64, splits, 4 if p.is_aligned else 2)

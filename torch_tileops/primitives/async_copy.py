@@ -72,3 +72,13 @@ def commit_stores() -> None:
 def wait_for_stores(pending: int) -> None:
     """Wait until at most `pending` of this thread's committed groups still read shared memory."""
     _emit(f"cp.async.bulk.wait_group.read {pending};")
+
+
+def address_in_cta(shared: Value, rank: Value) -> Value:
+    """The same place in the shared memory of another CTA of the cluster."""
+    return inline("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], [shared, rank])[0]
+
+
+def store_to_cluster(address: Value, values: Sequence[Value]) -> None:
+    """Four `Float32`, at an aligned result of `address_in_cta`."""
+    _emit("st.shared::cluster.v4.f32 [$0], {$1, $2, $3, $4};", address, *values)

@@ -1,0 +1,158 @@
+"""Turns a product and its tiling into launches: the multiplication, and a merge of its splits."""
+
+import struct
+
+import torch
+
+from ..runtime.geometry import Gpu
+from ..runtime.plan import (
+    Buffer,
+    KernelSpec,
+    Launch,
+    Reference,
+    TensorMap,
+    buffer_address,
+    ceil_div,
+)
+from .contract import (
+    BOX,
+    ITEMSIZE,
+    MERGE_COLUMNS,
+    MERGE_LOADS,
+    MERGE_THREADS,
+    VECTOR,
+    WARP_ROWS,
+    Config,
+    Epilogue,
+    MergeParams,
+    Operand,
+    Ring,
+    Sink,
+    WgmmaParams,
+    WmmaParams,
+    Work,
+    ring_offset,
+    wgmma_threads,
+    wmma_warps,
+)
+from .problem import Matrix, Problem, round_up
+from .tiling import Tiling
+
+ONE = struct.unpack("q", struct.pack("d", 1))[0]
+"""As a `Float64` parameter."""
+LINE_BYTES = BOX * ITEMSIZE
+MAX_MERGE_SHIFT = 4
+"""With 16 lanes on the splits, a warp still reads whole 32-byte sectors."""
+
+
+def allocate(scratch: list[Buffer], elements: int, dtype: torch.dtype) -> Reference:
+    scratch.append(Buffer((elements,), (1,), dtype))
+    return buffer_address(len(scratch))  # The result is buffer 0.
+
+
+def multiply(
+    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, scratch: list[Buffer]
+) -> list[Launch]:
+    name, work = f"{problem.name}_{route}", _work(problem, tiles)
+    sink, epilogue = _sink(problem)
+    merges = []
+    if work.splits > 1 and not tiles.clustered:
+        pitch = round_up(problem.n, MERGE_COLUMNS)
+        parts = allocate(scratch, problem.batch * work.splits * problem.m * pitch, torch.float32)
+        merges.append(_merge(name, problem, parts, work.splits, sink, epilogue))
+        sink = Sink(parts, problem.m, problem.n, pitch, 0, 0, 0, ONE, ONE)
+        epilogue = Epilogue(torch.float32)
+    if route == "wmma":
+        return [_wmma(name, problem, tiles, work, sink, epilogue), *merges]
+    return [_wgmma(name, gpu, problem, tiles, work, sink, epilogue), *merges]
+
+
+def _work(problem: Problem, tiles: Tiling) -> Work:
+    rows, _, depth = tiles.tile
+    tiles_m, tiles_n = ceil_div(problem.m, rows), ceil_div(problem.n, tiles.width)
+    length = round_up(ceil_div(problem.k, tiles.splits), depth)
+    splits = ceil_div(problem.k, length) if problem.k else 1
+    items = problem.batch * splits * tiles_m * tiles_n
+    band = min(tiles.band, tiles_m)
+    return Work(items, tiles_m, tiles_n, band, tiles.width, splits, length, problem.k)
+
+
+def _sink(problem: Problem) -> tuple[Sink, Epilogue]:
+    plane, addend = (buffer_address(0), problem.m, problem.n, problem.n), problem.addend
+    if addend is None:
+        return Sink(*plane, 0, 0, 0, ONE, ONE), Epilogue(problem.out_dtype)
+    c, row_stride, column_stride, alpha, beta = addend
+    factors = [ONE if factor is None else factor.as_float64 for factor in (alpha, beta)]
+    is_even = (c.misalignment // c.dtype.itemsize | row_stride | problem.n) % 2 == 0
+    access = "bias" if row_stride == 0 else "pairs" if is_even and column_stride == 1 else "scalar"
+    sink = Sink(*plane, c.address, row_stride, column_stride, *factors)
+    return sink, Epilogue(problem.out_dtype, c.dtype, access)
+
+
+def _merge(
+    name: str, problem: Problem, parts: Reference, splits: int, sink: Sink, epilogue: Epilogue
+) -> Launch:
+    rows = problem.batch * problem.m
+    shift = min(((splits - 1) // MERGE_LOADS).bit_length(), MAX_MERGE_SHIFT)
+    grid = ceil_div(rows * ceil_div(problem.n, MERGE_COLUMNS) << shift, MERGE_THREADS)
+    config = Epilogue(epilogue.out, epilogue.addend)
+    spec = KernelSpec(f"{name}_merge", f"{__package__}.kernel_merge", config)
+    return Launch(spec, grid, MERGE_THREADS, MergeParams(parts, splits, rows, shift, sink))
+
+
+def _wmma(
+    name: str, problem: Problem, tiles: Tiling, work: Work, sink: Sink, epilogue: Epilogue
+) -> Launch:
+    k_major, epilogue = (problem.a.k_major, problem.b.k_major), Epilogue(*epilogue[:2])
+    variant = "vector" if problem.is_aligned else "scalar"
+    config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant, tiles.stages)
+    a, b = [
+        Operand(x.address, x.batch_stride, x.line_stride, x.element_stride)
+        for x in (problem.a, problem.b)
+    ]
+    down, across = wmma_warps(config)
+    spec = KernelSpec(name, f"{__package__}.kernel_wmma", config)
+    return Launch(spec, work.items, 32 * down * across, WmmaParams(a, b, work, sink))
+
+
+def _wgmma(
+    name: str, gpu: Gpu, problem: Problem, tiles: Tiling, work: Work, sink: Sink, epilogue: Epilogue
+) -> Launch:
+    a, b, (rows, columns, depth) = problem.a, problem.b, tiles.tile
+    if epilogue.out == torch.float32:
+        variant = "scalar" if sink.pitch % 2 else "pairs"
+    else:
+        is_whole = tiles.width == columns and columns % BOX == 0
+        variant = "boxes" if is_whole and sink.pitch % VECTOR == 0 else "shifted"
+    variant = tiles.variant or variant
+    k_major = a.k_major, b.k_major
+    config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant, 0, tiles.clustered)
+
+    a_rows = min(rows, round_up(problem.m, 8)) if a.k_major else rows
+    b_rows = tiles.width if b.k_major else round_up(columns, BOX)
+    overhang = max(rows - a_rows - b_rows, columns - b_rows, 0) * LINE_BYTES
+    stage_bytes, fixed = (a_rows + b_rows) * depth * ITEMSIZE + overhang, ring_offset(config)
+    stages = min((gpu.shared_bytes - fixed) // stage_bytes, tiles.stages)
+    ring = Ring(stages, stage_bytes, a_rows * LINE_BYTES, b_rows * LINE_BYTES)
+
+    maps = [_operand_map(a, a_rows), _operand_map(b, b_rows)]
+    maps.append(_result_map(problem) if variant == "boxes" else maps[0])
+    params = (*maps, WgmmaParams(ring, (a.matrices - 1, b.matrices - 1), work, sink))
+    spec = KernelSpec(name, f"{__package__}.kernel_wgmma", config)
+    grid, cluster, ring_bytes = min(work.items, gpu.sms), 1, stages * stage_bytes
+    if tiles.clustered:
+        grid, cluster = work.items, work.splits
+        inbox_rows = round_up(rows // WARP_ROWS, cluster) * WARP_ROWS
+        ring_bytes = max(ring_bytes, inbox_rows * columns * 4)
+    return Launch(spec, grid, wgmma_threads(config), params, cluster, fixed + ring_bytes)
+
+
+def _operand_map(x: Matrix, rows: int) -> TensorMap:
+    strides = x.line_stride * ITEMSIZE, (x.batch_stride or x.line_stride) * ITEMSIZE
+    sizes, box = (x.length, x.lines, x.matrices), (BOX, rows if x.k_major else BOX, 1)
+    return TensorMap(x.address, ITEMSIZE, sizes, strides, box, LINE_BYTES)
+
+
+def _result_map(p: Problem) -> TensorMap:
+    sizes, strides = (p.n, p.m, p.batch), (p.n * ITEMSIZE, p.m * p.n * ITEMSIZE)
+    return TensorMap(buffer_address(0), ITEMSIZE, sizes, strides, (BOX, WARP_ROWS, 1), LINE_BYTES)
