@@ -10,6 +10,8 @@ from torch.nn import functional
 import torch_tileops as tileops
 from support import offset_copy
 from support.accuracy import assert_accurate, assert_same, check_accuracy
+from torch_tileops.gemm import recipes
+from torch_tileops.runtime import geometry, kernels, wire
 
 HALVES = (torch.float16, torch.bfloat16)
 LAYOUTS = ["".join(pair) for pair in itertools.product("rc", repeat=2)]
@@ -122,6 +124,22 @@ def test_each_matrix_of_a_batch_gets_its_own_product(route, shape, gpu):
 @pytest.mark.cuda
 def test_a_batch_may_exceed_a_grids_second_dimension(route, gpu):
     check_accuracy(tileops.bmm, torch.bmm, *operands(3, 8, 8, batch=(70_000,), device=gpu))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_given_result_is_filled_and_its_padding_is_left_alone(route, dtype, gpu):
+    card = geometry.installed_gpu(0)
+    for (n, start), k in itertools.product(((136, 0), (136, 1), (131, 0)), (72, 2200)):
+        a, b = whole_numbers(*operands(70, n, k, batch=(2,), device=gpu))
+        frame = torch.full((2, 70, 144), torch.nan, dtype=dtype, device=gpu)
+        expected, out = frame.clone(), frame[..., start : start + n]
+        expected[..., start : start + n] = a.double() @ b.double()
+
+        left, right, given = (geometry.geometry_of(x, i) for i, x in enumerate((a, b, out)))
+        plan = recipes.bmm(geometry.Target(card, True, route), left, right, dtype, given)
+        loaded = [kernels.kernel(launch.kernel, card, 0, "bmm") for launch in plan.launches]
+        assert torch.ops._tileops.run([a, b, out], wire.encode(plan, loaded)) == []
+        assert_same(frame, expected)
 
 
 def test_expanded_stepped_and_negated_operands_are_served(route, gpu):

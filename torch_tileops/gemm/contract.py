@@ -11,8 +11,9 @@ import torch
 from ..runtime.plan import ceil_div
 
 ITEMSIZE = 2
-VECTOR = 8
-"""Operand elements in 16 bytes, the alignment that TMA and `cp.async` need."""
+VECTOR_BYTES = 16
+"""The alignment that TMA and `cp.async` need."""
+VECTOR = VECTOR_BYTES // ITEMSIZE
 
 BOX = 64
 """Elements in a line of a TMA box: the 128 bytes that its widest swizzle covers."""
@@ -47,11 +48,9 @@ class Config(NamedTuple):
     """M, N and K of one step."""
     epilogue: Epilogue
     variant: str
-    """WMMA loads "vector" or "scalar". WGMMA stores "boxes", "shifted", "pairs" or "scalar"."""
+    """WMMA loads "aligned" or "shifted". WGMMA stores "boxes", "shifted", "pairs" or "scalar"."""
     stages: int = 0
     """Of the WMMA kernel. The WGMMA kernel is told at run time."""
-    clustered: bool = False
-    """The splits of a tile form a cluster, which adds them up itself."""
 
 
 class Work(NamedTuple):
@@ -91,8 +90,8 @@ class Operand(NamedTuple):
     address: Any
     batch_stride: Any
     line_stride: Any
-    element_stride: Any
-    """Along the dimension that the configuration calls contiguous."""
+    is_shifted: Any
+    """Whether some line does not start on 16 bytes."""
 
 
 class WmmaParams(NamedTuple):
@@ -130,8 +129,9 @@ class MergeParams(NamedTuple):
 
 
 def wmma_warps(config: Config) -> tuple[int, int]:
-    """Along M and N. Scalar loads take more threads to keep as many bytes in flight."""
-    return (2, 4) if config.tile[1] > 128 or config.variant == "scalar" else (2, 2)
+    """Along M and N."""
+    rows = config.tile[0]
+    return (1, 4) if rows < 64 else (2, 2) if rows == 64 else (2, 4)
 
 
 def wmma_tile_shape(config: Config, operand: int) -> tuple[int, int]:
@@ -153,7 +153,7 @@ def staging_bytes(config: Config) -> int:
     """The shared memory through which one WGMMA warp stores its results."""
     if config.variant == "boxes":
         return 2 * WARP_ROWS * BOX * ITEMSIZE
-    if config.variant in ("shifted", "bulk"):
+    if config.variant == "shifted":
         return WARP_ROWS // 2 * (config.tile[1] + VECTOR) * ITEMSIZE
     return 0
 

@@ -3,16 +3,15 @@
 from typing import Any
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float32, GridConstant, Int32, Int64, const_expr, cute
+from cutlass import Constexpr, Float32, GridConstant, Int32, Int64, const_expr, cute
 from cutlass.experimental import primitives as prims
 from cutlass.experimental.cuda import TensorMap
 
 from ..primitives import async_copy, wgmma
 from ..primitives.arithmetic import select
-from ..primitives.convert import ELEMENT_TYPES, unpack
-from ..primitives.memory import load_shared
+from ..primitives.convert import ELEMENT_TYPES
 from ..primitives.ptx import Value, address_of
-from ..primitives.sync import WARP, follow_previous_kernel
+from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from . import steps, wgmma_epilogue
 from .contract import (
@@ -94,9 +93,6 @@ def _produce(config: Constexpr, p: WgmmaParams, maps: Any, full: Any, empty: Any
                     _load_tile(config, 0, a, maps[0], k + i * BOX, at_a, barrier)
                     _load_tile(config, 1, a + ring.a_bytes, maps[1], k + i * BOX, at_b, barrier)
             stage, phase = _advance(ring, stage, phase)
-    if const_expr(config.clustered):
-        _meet_cluster()
-        _meet_cluster()
 
 
 @cute.jit
@@ -131,45 +127,10 @@ def _consume(
 
         row = item.row + warp * WARP_ROWS
         columns = cutlass.min(p.sink.n - item.column, p.work.width)
-        has_rows = row < p.sink.m
-        if const_expr(config.clustered):
-            sums, has_rows = _add_splits(sums, tiles, warp, p.work.splits, has_rows)
-        if has_rows:
+        if row < p.sink.m:
             block = wgmma_epilogue.Block(item.plane, row, item.column, columns)
             wgmma_epilogue.store(config, p.sink, block, sums, bias, staging, out_map)
     async_copy.wait_for_stores(0)  # Shared memory must outlive the stores that read it.
-
-
-@cute.jit
-def _add_splits(
-    sums: list[Value], inbox: Int32, warp: Int32, splits: Int32, has_rows: Boolean
-) -> tuple[list[Value], Boolean]:
-    """The CTAs of a cluster take turns at owning a warp's rows, and add the splits in order.
-
-    Returns the sums, and whether this warp is the one to store them.
-    """
-    rank, slot_bytes = cute.arch.block_idx_in_cluster(), len(sums) * WARP * 4
-    owner = steps.divide(warp, splits)[1]
-    first = inbox + (warp - owner) * slot_bytes + cute.arch.lane_idx() * 16
-    _meet_cluster()  # Every CTA is done with its ring, which becomes the inbox.
-    if has_rows:
-        slot = async_copy.address_in_cta(first + rank * slot_bytes, owner)
-        for i in cutlass.range_constexpr(0, len(sums), 4):
-            async_copy.store_to_cluster(slot + i * WARP * 4, sums[i : i + 4])
-    _meet_cluster()
-    owns = has_rows & (rank == owner)
-    totals = [Float32(0) for _ in sums]
-    for split in cutlass.range(select(owns, splits, Int32(0)), unroll=1):
-        for i in cutlass.range_constexpr(0, len(sums), 4):
-            part = unpack(load_shared(first + split * slot_bytes + i * WARP * 4, 128), Float32, 4)
-            for j in cutlass.range_constexpr(4):
-                totals[i + j] += part[j]
-    return totals, owns
-
-
-def _meet_cluster() -> None:
-    cute.arch.cluster_arrive()
-    cute.arch.cluster_wait()
 
 
 def _advance(ring: Ring, stage: Value, phase: Value) -> tuple[Value, Value]:

@@ -1,15 +1,16 @@
-"""A tiled, pipelined product on `wmma` instructions, for sm_80 and later and for any strides."""
+"""A tiled, pipelined product on `wmma` instructions, for sm_80 and later and for any alignment."""
 
+import itertools
 import math
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Constexpr, Float32, Int32, Int64, const_expr, cute
+from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from ..primitives import async_copy, wmma
 from ..primitives.arithmetic import select
-from ..primitives.convert import ELEMENT_TYPES
-from ..primitives.memory import load_global, store_shared
+from ..primitives.convert import ELEMENT_TYPES, permute_bytes
+from ..primitives.memory import load_shared, store_shared
 from ..primitives.ptx import Value, address_of
 from ..primitives.sync import WARP, follow_previous_kernel
 from ..primitives.wmma import SIDE, Fragment
@@ -18,6 +19,7 @@ from . import steps
 from .contract import (
     ITEMSIZE,
     VECTOR,
+    VECTOR_BYTES,
     Config,
     Operand,
     Sink,
@@ -42,7 +44,11 @@ class Stream(NamedTuple):
     """A thread's share of an operand's tiles: the same place in every few lines."""
 
     source: Value
-    """The address of its first element at K = 0."""
+    """The aligned address at or before its first element at K = 0."""
+    shift: Value
+    """The bytes between the two. Its lines are a multiple of 8 apart, so all have the same."""
+    is_shifted: Value
+    ends_line: Value
     line_bytes: Value
     k_bytes: Value
     rows_left: Value
@@ -57,7 +63,8 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
     """A CTA computes one item, and each warp a block of its tile, as a grid of fragments.
 
     Tiles are copied `stages - 1` steps ahead of their use, and fragments are loaded one ahead.
-    For "vector" loads the planner guarantees that every line starts on 16 bytes.
+    Lines are contiguous. One that does not start on 16 bytes is copied with the aligned vectors
+    around it, the last of which lands in the padding, and is then moved into place.
     """
     config = setup.config
     depth, slices, stages = config.tile[2], config.tile[2] // SIDE, config.stages
@@ -76,23 +83,20 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
 
     follow_previous_kernel(setup.arch)
     for ahead in cutlass.range_constexpr(stages - 1):
-        held = _fetch(
-            config, streams, item.k_start + ahead * depth, item.k_stop, Int32(ahead), 0, 1
-        )
-        _finish_fetch(config, held)
+        _fetch(config, streams, item.k_start + ahead * depth, item.k_stop, Int32(ahead), 0, 1)
+    _await_stage(config, streams, Int32(0))
     fragments = _load_fragments(config, ring, corner, Int32(0), 0)
 
     sums = [wmma.zeros() for _ in range(len(fragments[0]) * len(fragments[1]))]
     stage, free = Int32(0), Int32(stages - 1)
     for k in range(item.k_start + (stages - 1) * depth, item.k_stop + (stages - 1) * depth, depth):
-        pending: list[Any] = []
         for index in cutlass.range_constexpr(slices):
             if const_expr(index == slices - 1):
-                _finish_fetch(config, pending)
                 stage, free = select(stage == stages - 1, Int32(0), stage + 1), stage
+                _await_stage(config, streams, stage)
             following = _load_fragments(config, ring, corner, stage, (index + 1) % slices)
             if const_expr(index < slices - 1):
-                pending += _fetch(config, streams, k, item.k_stop, free, index, slices - 1)
+                _fetch(config, streams, k, item.k_stop, free, index, slices - 1)
             sums = _multiply(config, fragments, sums)
             fragments = following
 
@@ -123,24 +127,37 @@ def _stage_elements(config: Config) -> int:
     return _tile_elements(config, 0) + _tile_elements(config, 1)
 
 
-def _lines_per_pass(config: Config, operand: int) -> int:
-    width = VECTOR if config.variant == "vector" else 1
-    return math.prod(wmma_warps(config)) * WARP * width // wmma_tile_shape(config, operand)[1]
+def _own_lines(config: Config, operand: int) -> list[tuple[int, int]]:
+    """A thread's lines of a tile, counted from its first, each with its offset in bytes."""
+    lines, length = wmma_tile_shape(config, operand)
+    step = math.prod(wmma_warps(config)) * WARP * VECTOR // length
+    assert step % VECTOR == 0 and lines % step == 0
+    return [(line, line * (length + PADDING) * ITEMSIZE) for line in range(0, lines, step)]
 
 
 def _stream(
     config: Config, operand: int, x: Operand, batch: Value, row: Value, rows: Value, ring: Any
 ) -> Stream:
-    is_vector, length = config.variant == "vector", wmma_tile_shape(config, operand)[1]
-    line, place = steps.divide(cute.arch.thread_idx()[0] * (VECTOR if is_vector else 1), length)
-    along, across = Int64(1) if is_vector else x.element_stride, x.line_stride
+    length = wmma_tile_shape(config, operand)[1]
+    line, place = steps.divide(cute.arch.thread_idx()[0] * VECTOR, length)
     if config.k_major[operand]:
-        row, row_stride, k, k_stride = row + line, across, place, along
+        row, row_stride, k, k_stride = row + line, x.line_stride, place, Int64(1)
     else:
-        row, row_stride, k, k_stride = row + place, along, line, across
+        row, row_stride, k, k_stride = row + place, Int64(1), line, x.line_stride
     source = x.address + (batch * x.batch_stride + row * row_stride + k * k_stride) * ITEMSIZE
+    shift = Int32(source) & (VECTOR_BYTES - 1) if config.variant == "shifted" else Int32(0)
     target = ring + (operand * _tile_elements(config, 0) + line * (length + PADDING) + place)
-    return Stream(source, across * ITEMSIZE, k_stride * ITEMSIZE, rows - row, k, address_of(target))
+    return Stream(
+        source=source - shift,
+        shift=shift,
+        is_shifted=x.is_shifted != 0,
+        ends_line=place == length - VECTOR,
+        line_bytes=x.line_stride * ITEMSIZE,
+        k_bytes=k_stride * ITEMSIZE,
+        rows_left=rows - row,
+        k_offset=k,
+        target=address_of(target),
+    )
 
 
 def _fetch(
@@ -151,38 +168,58 @@ def _fetch(
     stage: Value,
     part: int,
     parts: int,
-) -> list[Any]:
-    """Start one of `parts` shares of the copies of the tiles at `k`. Past an edge they give zeros.
-
-    Returns the elements that travel through registers, each with its place in shared memory.
-    """
-    held = []
+) -> None:
+    """Start one of `parts` shares of the copies of the tiles at `k`. Past an edge they give 0."""
     for operand, stream in enumerate(streams):
-        lines, length = wmma_tile_shape(config, operand)
         lines_left, elements_left = stream.rows_left, k_stop - k - stream.k_offset
         if not config.k_major[operand]:
             lines_left, elements_left = elements_left, lines_left
-        count = cutlass.max(cutlass.min(elements_left, VECTOR), 0) * ITEMSIZE
+        left = cutlass.min(elements_left, 2 * VECTOR) * ITEMSIZE + stream.shift
+        counts = [cutlass.max(cutlass.min(left - i, VECTOR_BYTES), 0) for i in (0, VECTOR_BYTES)]
         first = stream.source + k * stream.k_bytes
         tile = stream.target + stage * (_stage_elements(config) * ITEMSIZE)
-        mine = range(0, lines, _lines_per_pass(config, operand))
-        for line in mine[part::parts] if config.variant == "vector" else mine[: lines * (not part)]:
-            source = first + line * stream.line_bytes
-            target = tile + line * (length + PADDING) * ITEMSIZE
-            if config.variant == "vector":
-                async_copy.copy_vector(target, source, select(lines_left > line, count, Int32(0)))
-            else:
-                held.append((target, load_global(source, 16, (lines_left > line) & (count > 0))))
-    return held
+        for line, offset in _own_lines(config, operand)[part::parts]:
+            source, target = first + line * stream.line_bytes, tile + offset
+            own, further = (select(lines_left > line, count, Int32(0)) for count in counts)
+            async_copy.copy_vector(target, source, own)
+            if config.variant == "shifted":
+                spills = stream.ends_line & (stream.shift > 0)
+                async_copy.copy_vector(
+                    target + VECTOR_BYTES, source + VECTOR_BYTES, further, spills
+                )
+    if part == parts - 1:
+        async_copy.commit_vectors()
 
 
-def _finish_fetch(config: Config, held: list[Any]) -> None:
-    """Close a step's copies, and wait for the oldest tiles that are still unread."""
-    for target, words in held:
-        store_shared(target, words, 16)
-    async_copy.commit_vectors()
+def _await_stage(config: Config, streams: list[Stream], stage: Value) -> None:
+    """Make the oldest tiles that are still unread ready for every warp."""
     async_copy.wait_for_vectors(config.stages - 2)
+    if config.variant == "shifted":
+        for operand, stream in enumerate(streams):
+            tile = stream.target + stage * (_stage_elements(config) * ITEMSIZE)
+            offsets = tuple(offset for _, offset in _own_lines(config, operand))
+            _realign(tile, offsets, stream.shift, stream.is_shifted)
     cute.arch.sync_threads()
+
+
+@cute.jit
+def _realign(tile: Int32, offsets: Constexpr, shift: Int32, is_shifted: Boolean) -> None:
+    """Move lines `shift` bytes back. Each was copied by one warp, which is all that must meet."""
+    if is_shifted:
+        cute.arch.sync_warp()
+        vectors = [_load_shifted(tile + offset, shift) for offset in offsets]
+        cute.arch.sync_warp()
+        for i in cutlass.range_constexpr(len(offsets)):
+            store_shared(tile + offsets[i], vectors[i], 128)
+
+
+def _load_shifted(address: Value, shift: Value) -> list[Value]:
+    words = load_shared(address, 128) + load_shared(address + VECTOR_BYTES, 128)
+    for step in (2, 1):
+        moves = (shift & 4 * step) != 0
+        words = [select(moves, far, near) for near, far in zip(words, words[step:], strict=False)]
+    selector = select((shift & 2) != 0, Uint32(0x5432), Uint32(0x3210))
+    return [permute_bytes(low, high, selector) for low, high in itertools.pairwise(words)]
 
 
 def _layouts(config: Config) -> tuple[str, str]:
@@ -234,16 +271,12 @@ def _store_strip(
             down, across = steps.divide(start + i * WARP, width)
             inside = (row + down < sink.m) & (column + across < sink.n)
             cells.append(steps.Cell(row + down, column + across, inside))
-            sums.append(_read(slab, down * pitch + across))
+            sums.append(slab[down * pitch + across])
         steps.emit(sink, config.epilogue, plane, cells, sums)
     cute.arch.sync_warp()
 
 
-def _read(slab: Any, index: Value) -> Value:
-    return slab[index]
-
-
 def program(config: Config, arch: int) -> Program:
-    a, b = (Operand._make([Int64(0) for _ in Operand._fields]) for _ in range(2))
+    a, b = (Operand(Int64(0), Int64(0), Int64(0), Int32(0)) for _ in range(2))
     params = WmmaParams(a, b, steps.work_types(), steps.sink_types())
     return Program(wmma_kernel, params, Setup(config, arch), math.prod(wmma_warps(config)) * WARP)

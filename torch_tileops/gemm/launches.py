@@ -1,5 +1,6 @@
 """Turns a product and its tiling into launches: the multiplication, and a merge of its splits."""
 
+import math
 import struct
 
 import torch
@@ -45,20 +46,21 @@ MAX_MERGE_SHIFT = 4
 """With 16 lanes on the splits, a warp still reads whole 32-byte sectors."""
 
 
-def allocate(scratch: list[Buffer], elements: int, dtype: torch.dtype) -> Reference:
-    scratch.append(Buffer((elements,), (1,), dtype))
-    return buffer_address(len(scratch))  # The result is buffer 0.
+def allocate(buffers: list[Buffer], elements: int, dtype: torch.dtype) -> Reference:
+    """`buffers` are a plan's outputs and then its scratch."""
+    buffers.append(Buffer((elements,), (1,), dtype))
+    return buffer_address(len(buffers) - 1)
 
 
 def multiply(
-    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, scratch: list[Buffer]
+    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, buffers: list[Buffer]
 ) -> list[Launch]:
     name, work = f"{problem.name}_{route}", _work(problem, tiles)
     sink, epilogue = _sink(problem)
     merges = []
-    if work.splits > 1 and not tiles.clustered:
+    if work.splits > 1:
         pitch = round_up(problem.n, MERGE_COLUMNS)
-        parts = allocate(scratch, problem.batch * work.splits * problem.m * pitch, torch.float32)
+        parts = allocate(buffers, problem.batch * work.splits * problem.m * pitch, torch.float32)
         merges.append(_merge(name, problem, parts, work.splits, sink, epilogue))
         sink = Sink(parts, problem.m, problem.n, pitch, 0, 0, 0, ONE, ONE)
         epilogue = Epilogue(torch.float32)
@@ -78,7 +80,8 @@ def _work(problem: Problem, tiles: Tiling) -> Work:
 
 
 def _sink(problem: Problem) -> tuple[Sink, Epilogue]:
-    plane, addend = (buffer_address(0), problem.m, problem.n, problem.n), problem.addend
+    address = buffer_address(0) if problem.out is None else problem.out.address
+    plane, addend = (address, problem.m, problem.n, problem.pitch), problem.addend
     if addend is None:
         return Sink(*plane, 0, 0, 0, ONE, ONE), Epilogue(problem.out_dtype)
     c, row_stride, column_stride, alpha, beta = addend
@@ -104,10 +107,10 @@ def _wmma(
     name: str, problem: Problem, tiles: Tiling, work: Work, sink: Sink, epilogue: Epilogue
 ) -> Launch:
     k_major, epilogue = (problem.a.k_major, problem.b.k_major), Epilogue(*epilogue[:2])
-    variant = "vector" if problem.is_aligned else "scalar"
+    variant = "aligned" if problem.is_aligned or problem.k == 0 else "shifted"
     config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant, tiles.stages)
     a, b = [
-        Operand(x.address, x.batch_stride, x.line_stride, x.element_stride)
+        Operand(x.address, x.batch_stride, x.line_stride, int(not x.is_aligned))
         for x in (problem.a, problem.b)
     ]
     down, across = wmma_warps(config)
@@ -119,14 +122,15 @@ def _wgmma(
     name: str, gpu: Gpu, problem: Problem, tiles: Tiling, work: Work, sink: Sink, epilogue: Epilogue
 ) -> Launch:
     a, b, (rows, columns, depth) = problem.a, problem.b, tiles.tile
+    start = problem.out.misalignment // epilogue.out.itemsize if problem.out else 0
+    alignment = math.gcd(start, sink.pitch, sink.n)
     if epilogue.out == torch.float32:
-        variant = "scalar" if sink.pitch % 2 else "pairs"
+        variant = "pairs" if work.splits > 1 or alignment % 2 == 0 else "scalar"
     else:
         is_whole = tiles.width == columns and columns % BOX == 0
-        variant = "boxes" if is_whole and sink.pitch % VECTOR == 0 else "shifted"
-    variant = tiles.variant or variant
+        variant = "boxes" if is_whole and alignment % VECTOR == 0 else "shifted"
     k_major = a.k_major, b.k_major
-    config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant, 0, tiles.clustered)
+    config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant)
 
     a_rows = min(rows, round_up(problem.m, 8)) if a.k_major else rows
     b_rows = tiles.width if b.k_major else round_up(columns, BOX)
@@ -136,15 +140,11 @@ def _wgmma(
     ring = Ring(stages, stage_bytes, a_rows * LINE_BYTES, b_rows * LINE_BYTES)
 
     maps = [_operand_map(a, a_rows), _operand_map(b, b_rows)]
-    maps.append(_result_map(problem) if variant == "boxes" else maps[0])
+    maps.append(_result_map(sink, problem.batch) if variant == "boxes" else maps[0])
     params = (*maps, WgmmaParams(ring, (a.matrices - 1, b.matrices - 1), work, sink))
     spec = KernelSpec(name, f"{__package__}.kernel_wgmma", config)
-    grid, cluster, ring_bytes = min(work.items, gpu.sms), 1, stages * stage_bytes
-    if tiles.clustered:
-        grid, cluster = work.items, work.splits
-        inbox_rows = round_up(rows // WARP_ROWS, cluster) * WARP_ROWS
-        ring_bytes = max(ring_bytes, inbox_rows * columns * 4)
-    return Launch(spec, grid, wgmma_threads(config), params, cluster, fixed + ring_bytes)
+    grid, shared_bytes = min(work.items, gpu.sms), fixed + stages * stage_bytes
+    return Launch(spec, grid, wgmma_threads(config), params, shared_bytes=shared_bytes)
 
 
 def _operand_map(x: Matrix, rows: int) -> TensorMap:
@@ -153,6 +153,9 @@ def _operand_map(x: Matrix, rows: int) -> TensorMap:
     return TensorMap(x.address, ITEMSIZE, sizes, strides, box, LINE_BYTES)
 
 
-def _result_map(p: Problem) -> TensorMap:
-    sizes, strides = (p.n, p.m, p.batch), (p.n * ITEMSIZE, p.m * p.n * ITEMSIZE)
-    return TensorMap(buffer_address(0), ITEMSIZE, sizes, strides, (BOX, WARP_ROWS, 1), LINE_BYTES)
+def _result_map(sink: Sink, batch: int) -> TensorMap:
+    sizes, strides = (
+        (sink.n, sink.m, batch),
+        (sink.pitch * ITEMSIZE, sink.m * sink.pitch * ITEMSIZE),
+    )
+    return TensorMap(sink.out, ITEMSIZE, sizes, strides, (BOX, WARP_ROWS, 1), LINE_BYTES)

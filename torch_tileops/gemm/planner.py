@@ -18,33 +18,43 @@ REPACK_FLOPS = 2**28
 def plan_product(target: Target, problem: Problem) -> Plan | Decline:
     gpu, route = target.gpu, target.route
     out = Buffer(problem.out_shape, contiguous_strides(problem.out_shape), problem.out_dtype)
+    outputs = (out,) if problem.out is None else ()
     if route not in (None, "wmma") and gpu.arch != HOPPER:
         return Decline(f"the route {route} needs sm_{HOPPER}; name the route wmma")
     if 0 in problem.out_shape:
-        return Plan(route or "wmma", (out,), ())
+        return Plan(route or "wmma", outputs, ())
     if max(problem.m, problem.n, problem.k) > MAX_SIDE:
         return Decline("a dimension does not fit 31 bits")
-    if not target.force:
+    if not target.force and (
+        (problem.is_aligned and problem.n % VECTOR == 0)
+        or problem.m < 128
+        or problem.m * problem.n * problem.k < 2**30
+    ):
         return Decline("cuBLAS is as fast")
 
-    scratch: list[Buffer] = []
+    buffers: list[Buffer] = [*outputs]
     copies: list[Launch] = []
     pays = problem.batch * problem.m * problem.n * problem.k > REPACK_FLOPS
-    if problem.k and (route in ("wgmma", "skinny") or pays):
-        a = _repacked(gpu, problem, problem.a, scratch, copies)
-        b = _repacked(gpu, problem, problem.b, scratch, copies)
+    if problem.k and (
+        route in ("wgmma", "skinny")
+        or pays
+        or problem.a.element_stride != 1
+        or problem.b.element_stride != 1
+    ):
+        a = _repacked(gpu, problem, problem.a, buffers, copies)
+        b = _repacked(gpu, problem, problem.b, buffers, copies)
         problem = problem._replace(a=a, b=b)
     if gpu.arch == HOPPER and route != "wmma" and problem.k and problem.is_aligned:
         tiles = tiling.for_wgmma(gpu, problem)
         route = route or ("skinny" if problem.m <= 128 or tiles.splits > 1 else "wgmma")
     else:
         route, tiles = "wmma", tiling.for_wmma(gpu, problem)
-    product = launches.multiply(gpu, problem, route, tiles, scratch)
-    return Plan(route, (out,), (*copies, *product), tuple(scratch))
+    product = launches.multiply(gpu, problem, route, tiles, buffers)
+    return Plan(route, outputs, (*copies, *product), tuple(buffers[len(outputs) :]))
 
 
 def _repacked(
-    gpu: Gpu, problem: Problem, x: Matrix, scratch: list[Buffer], copies: list[Launch]
+    gpu: Gpu, problem: Problem, x: Matrix, buffers: list[Buffer], copies: list[Launch]
 ) -> Matrix:
     """`x`, or a copy of it whose lines start on whole lines of the cache."""
     if x.is_aligned:
@@ -53,8 +63,8 @@ def _repacked(
         (x.matrices, x.lines, x.length),
         round_up(x.length, BOX if x.length > BOX else VECTOR),
     )
-    strides = x.lines * pitch, pitch, 1
-    address = launches.allocate(scratch, x.matrices * strides[0], problem.dtype)
+    strides = x.lines * pitch if x.matrices > 1 else 0, pitch, 1
+    address = launches.allocate(buffers, x.matrices * x.lines * pitch, problem.dtype)
     old_strides = x.batch_stride, x.line_stride, x.element_stride
     source = Geometry(shape, old_strides, problem.dtype, x.misalignment)
     copies += copy_launches(

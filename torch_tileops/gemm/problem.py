@@ -62,6 +62,14 @@ class Problem(NamedTuple):
     addend: Addend | None
     out_dtype: torch.dtype
     out_shape: tuple[int, ...]
+    out: Geometry | None = None
+    """The caller's tensor to write to, whose rows are contiguous and `pitch` apart."""
+
+    @property
+    def pitch(self) -> int:
+        if self.out is None or self.batch * self.m == 1:
+            return self.n
+        return self.out.strides[-2 if self.m > 1 else 0]
 
     @property
     def is_aligned(self) -> bool:

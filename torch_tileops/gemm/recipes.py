@@ -18,15 +18,18 @@ MISMATCH = Decline("the shapes do not fit together")
 Answer = Plan | Decline
 Tensor = Geometry | Scalar
 """A 0-d CPU tensor reaches a planner as a `Scalar`."""
+DType = torch.dtype | None
+Out = Geometry | None
+"""Given one, the plan writes to it and has no outputs of its own."""
 
 
-def mm(target: Target, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Answer:
-    problem = _product("mm", 2, a, b, out_dtype)
+def mm(target: Target, a: Tensor, b: Tensor, out_dtype: DType = None, out: Out = None) -> Answer:
+    problem = _product("mm", 2, a, b, out_dtype, out)
     return problem if isinstance(problem, Decline) else plan_product(target, problem)
 
 
-def bmm(target: Target, a: Tensor, b: Tensor, out_dtype: torch.dtype | None = None) -> Answer:
-    problem = _product("bmm", 3, a, b, out_dtype)
+def bmm(target: Target, a: Tensor, b: Tensor, out_dtype: DType = None, out: Out = None) -> Answer:
+    problem = _product("bmm", 3, a, b, out_dtype, out)
     return problem if isinstance(problem, Decline) else plan_product(target, problem)
 
 
@@ -35,11 +38,12 @@ def addmm(
     c: Tensor,
     a: Tensor,
     b: Tensor,
-    out_dtype: torch.dtype | None,
+    out_dtype: DType,
     beta: Scalar,
     alpha: Scalar,
+    out: Out = None,
 ) -> Answer:
-    problem = _product("addmm", 2, a, b, out_dtype)
+    problem = _product("addmm", 2, a, b, out_dtype, out)
     if isinstance(problem, Decline):
         return problem
     return _plan_with_addend(target, problem, c, alpha, beta)
@@ -70,7 +74,7 @@ def linear(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None) -> An
 
 
 def _product(
-    name: str, dims: int, a: Tensor, b: Tensor, out_dtype: torch.dtype | None
+    name: str, dims: int, a: Tensor, b: Tensor, out_dtype: DType, out: Out
 ) -> Problem | Decline:
     if isinstance(a, Scalar) or isinstance(b, Scalar) or not len(a.shape) == len(b.shape) == dims:
         return MISMATCH
@@ -81,11 +85,19 @@ def _product(
         return refusal
     left = matrix_of(a, (batch, m, k), (a.strides[0], a.strides[-2], a.strides[-1]))
     right = matrix_of(b, (batch, n, k), (b.strides[0], b.strides[-1], b.strides[-2]))
-    shape = (*a.shape[:-1], n)
-    return Problem(name, a.dtype, batch, m, n, k, left, right, None, out_dtype or a.dtype, shape)
+    shape, out_dtype = (*a.shape[:-1], n), out_dtype or a.dtype
+    problem = Problem(name, a.dtype, batch, m, n, k, left, right, None, out_dtype, shape, out)
+    if out is None:
+        return problem
+    if (out.shape, out.dtype) != (shape, out_dtype):
+        return Decline("out does not have the result's shape and dtype")
+    rows = _fold(out.shape[:-1], out.strides[:-1])
+    if len(rows) > 1 or problem.pitch < n or (n > 1 and out.strides[-1] != 1):
+        return Decline("the rows of out are not contiguous and evenly spaced")
+    return problem
 
 
-def _check_dtypes(a: Geometry, b: Geometry, out_dtype: torch.dtype | None) -> Decline | None:
+def _check_dtypes(a: Geometry, b: Geometry, out_dtype: DType) -> Decline | None:
     if a.dtype != b.dtype:
         return Decline("the operands have different dtypes")
     if a.dtype not in HALVES:

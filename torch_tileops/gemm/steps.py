@@ -39,13 +39,12 @@ def divide(numerator: Value, denominator: Value | int) -> tuple[Value, Value]:
 def locate(work: Work, item: Value, config: Config) -> Item:
     whole, split = divide(item, work.splits)
     batch, tile = divide(whole, work.tiles_m * work.tiles_n)
-    plane = batch if config.clustered else batch * work.splits + split
     band, index = divide(tile, work.band * work.tiles_n)
     across, down = divide(index, cutlass.min(work.tiles_m - band * work.band, work.band))
     k_start = split * work.split_length
     k_stop = k_start + cutlass.min(work.k - k_start, work.split_length)
     row = (band * work.band + down) * config.tile[0]
-    return Item(plane, batch, row, across * work.width, k_start, k_stop)
+    return Item(batch * work.splits + split, batch, row, across * work.width, k_start, k_stop)
 
 
 def out_address(sink: Sink, epilogue: Epilogue, plane: Value, row: Value, column: Value) -> Value:

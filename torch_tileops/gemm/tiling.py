@@ -1,13 +1,11 @@
-"""Which tile, and how many splits of K, a product gets."""
+"""Which tile, and how many splits of K, a product gets: those that a model finds fastest."""
 
 from typing import NamedTuple
 
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
 from .contract import BOX
-from .problem import Problem
-
-SKINNY_ROWS = 128
+from .problem import Problem, round_up
 
 
 class Tiling(NamedTuple):
@@ -15,36 +13,42 @@ class Tiling(NamedTuple):
     width: int
     splits: int
     stages: int = 32
-    band: int = 8
+    band: int = 16
     variant: str = ""
-    clustered: bool = False
 
 
 WGMMA_TILES = [
     (128, 256, 64),
     (128, 208, 64),
     (128, 128, 64),
-    (128, 64, 64),
-    (64, 128, 64),
+    (128, 64, 128),
+    (64, 128, 128),
     (64, 64, 128),
 ]
 
 
-def for_wgmma(gpu: Gpu, p: Problem) -> Tiling:
-    best = None
+def wgmma_options(gpu: Gpu, p: Problem) -> list[tuple[float, Tiling]]:
+    found = []
     for tile in WGMMA_TILES:
-        tiles = p.batch * ceil_div(p.m, tile[0]) * ceil_div(p.n, tile[1])
-        steps = ceil_div(p.k, BOX)
-        step = max(tile[0] * tile[1] / 32, (min(tile[0], p.m) + tile[1]) * 2.3)
-        for splits in {1, max(1, min(gpu.sms // tiles, steps // 4))}:
-            cost = ceil_div(tiles * splits, gpu.sms) * (
-                ceil_div(steps, splits) * step + tile[0] * tile[1] / 16
-            )
-            cost += 4000 * (splits > 1)
-            if best is None or cost < best[0]:
-                best = cost, Tiling(tile, tile[1], splits)
-    assert best is not None
-    return best[1]
+        rows, columns, depth = tile
+        if rows > 64 >= p.m or columns >= 2 * max(p.n, 64):
+            continue
+        down, across = p.batch * ceil_div(p.m, rows), ceil_div(p.n, columns)
+        steps = ceil_div(p.k, depth)
+        for splits in {1, max(1, min(gpu.sms // (down * across), steps))}:
+            waves, width = ceil_div(down * across * splits, gpu.sms), columns
+            if p.b.k_major and (p.m <= 128 or across == 1):
+                width = round_up(ceil_div(p.n, waves * gpu.sms // (down * splits)), 8)
+                width = min(max(width, 32), round_up(p.n, 8))
+            step = max(rows * columns * 0.021, (min(rows, p.m) + width) * 1.5, 95) * depth / BOX
+            cost = waves * (ceil_div(steps, splits) * step + rows * columns * 0.03)
+            cost += (splits > 1) * (1300 + p.batch * splits * p.m * p.n * 0.002)
+            found.append((cost, Tiling(tile, width, splits)))
+    return sorted(found)
+
+
+def for_wgmma(gpu: Gpu, p: Problem) -> Tiling:
+    return wgmma_options(gpu, p)[0][1]
 
 
 def for_wmma(gpu: Gpu, p: Problem) -> Tiling:
@@ -52,4 +56,4 @@ def for_wmma(gpu: Gpu, p: Problem) -> Tiling:
         return Tiling((128, 256, 64 if gpu.shared_bytes > 2**17 else 32), 256, 1, 3)
     tiles = p.batch * ceil_div(p.m, 64) * ceil_div(p.n, 64)
     splits = max(1, min(3 * gpu.sms // tiles, p.k // 256))
-    return Tiling((64, 64, 64), 64, splits, 4 if p.is_aligned else 2)
+    return Tiling((64, 64, 64), 64, splits, 4)

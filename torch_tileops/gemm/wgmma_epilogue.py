@@ -16,11 +16,10 @@ from ..primitives.memory import load_global, load_shared, store_global, store_sh
 from ..primitives.ptx import Value
 from ..primitives.sync import WARP
 from . import steps
-from .contract import BOX, ITEMSIZE, VECTOR, WARP_ROWS, Config, Sink
+from .contract import BOX, ITEMSIZE, VECTOR, VECTOR_BYTES, WARP_ROWS, Config, Sink
 from .steps import Cell
 
 HALF = WARP_ROWS // 2
-VECTOR_BYTES = VECTOR * ITEMSIZE
 
 
 class Block(NamedTuple):
@@ -166,42 +165,27 @@ def _store_shifted(
     for before, word in zip([words[0], *words], [*words, words[-1]], strict=True):
         left = cute.arch.shuffle_sync(select(quarter == 3, before, word), neighbour)
         shifted.append(permute_bytes(left, word, selector))
-    if config.variant == "bulk":
-        async_copy.wait_for_stores(0)
     cute.arch.sync_warp()
     for i, word in enumerate(shifted):
         store_shared(
             target + i * VECTOR_BYTES, [word], 32, quarter == 0 if i == len(words) else None
         )
-    if config.variant == "bulk":
-        async_copy.publish_shared()
     cute.arch.sync_warp()
 
+    offset = lane * VECTOR_BYTES
+    vectors = [load_shared(staging + i * pitch + offset, 128, offset < pitch) for i in range(HALF)]
+    for i, vector in enumerate(vectors):
+        address = first + i * row_bytes
+        ahead = offset - (Int32(address) & (VECTOR_BYTES - 1))
+        is_whole = (ahead >= 0) & (ahead + VECTOR_BYTES <= length) & (row + i < sink.m)
+        store_global(address + ahead, vector, 128, is_whole)
+
+    # The four lanes of a row share its head and its tail, two elements each.
     body = select(shift > 0, Int32(VECTOR_BYTES), Int32(0))
     stop = select(row + down < sink.m, shift + length, Int32(0))
     tail = cutlass.max(stop & -VECTOR_BYTES, body)
-    if config.variant == "bulk":
-        _bulk(start - shift + body, line + body, tail - body, (quarter == 0) & (tail > body))
-    else:
-        offset = lane * VECTOR_BYTES
-        vectors = [
-            load_shared(staging + i * pitch + offset, 128, offset < pitch) for i in range(HALF)
-        ]
-        for i, vector in enumerate(vectors):
-            address = first + i * row_bytes
-            ahead = offset - (Int32(address) & (VECTOR_BYTES - 1))
-            is_whole = (ahead >= 0) & (ahead + VECTOR_BYTES <= length) & (row + i < sink.m)
-            store_global(address + ahead, vector, 128, is_whole)
-
     for offset, limit in ((4 * quarter, cutlass.min(body, stop)), (tail + 4 * quarter, stop)):
         (word,) = load_shared(line + offset, 32)
         for j, element in enumerate((word, word >> 16)):
             at = offset + j * ITEMSIZE
             store_global(start + (at - shift), [element], 16, (at >= shift) & (at < limit))
-
-
-@cute.jit
-def _bulk(target: Any, source: Any, count: Any, wanted: Any) -> None:
-    if wanted:
-        async_copy.store_bytes(target, source, count)
-    async_copy.commit_stores()

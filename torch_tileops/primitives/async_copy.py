@@ -16,9 +16,13 @@ def _emit(text: str, *operands: Any) -> None:
     inline(text, [], operands, pure=False)
 
 
-def copy_vector(shared: Value, source: Value, count: Value) -> None:
+def copy_vector(shared: Value, source: Value, count: Value, predicate: Value | None = None) -> None:
     """Fill 16 aligned bytes with the first `count` bytes of `source`, and zeros after them."""
-    _emit("cp.async.cg.shared.global [$0], [$1], 16, $2;", shared, source, count)
+    text = "cp.async.cg.shared.global [$0], [$1], 16, $2;"
+    if predicate is None:
+        _emit(text, shared, source, count)
+    else:
+        _emit(f"@$3 {text}", shared, source, count, Boolean(predicate))
 
 
 def commit_vectors() -> None:
@@ -55,11 +59,6 @@ def store_box(tensor_map: Any, corner: Sequence[Value], shared: Value) -> None:
     _emit(f"{name} [$0, {{$1, $2, $3}}], [$4];", tensor_map, *corner, shared)
 
 
-def store_bytes(target: Value, shared: Value, count: Value) -> None:
-    """Both addresses and `count` are multiples of 16."""
-    _emit("cp.async.bulk.global.shared::cta.bulk_group [$0], [$1], $2;", target, shared, count)
-
-
 def publish_shared() -> None:
     """Lets TMA see what this thread has written to shared memory."""
     _emit("fence.proxy.async.shared::cta;")
@@ -72,13 +71,3 @@ def commit_stores() -> None:
 def wait_for_stores(pending: int) -> None:
     """Wait until at most `pending` of this thread's committed groups still read shared memory."""
     _emit(f"cp.async.bulk.wait_group.read {pending};")
-
-
-def address_in_cta(shared: Value, rank: Value) -> Value:
-    """The same place in the shared memory of another CTA of the cluster."""
-    return inline("mapa.shared::cluster.u32 $0, $1, $2;", [Int32], [shared, rank])[0]
-
-
-def store_to_cluster(address: Value, values: Sequence[Value]) -> None:
-    """Four `Float32`, at an aligned result of `address_in_cta`."""
-    _emit("st.shared::cluster.v4.f32 [$0], {$1, $2, $3, $4};", address, *values)
