@@ -13,8 +13,15 @@ using PythonKernel = c10::SafeKernelFunction;
 
 const Driver* driver = nullptr;
 std::atomic<int64_t> mode = 0;
-std::map<std::string, Counters> counters;
-std::map<std::string, std::atomic<bool>> overriding;
+
+// Ops may be defined in any thread, at any time. An entry never moves.
+template <class State>
+State& state_of(const std::string& name) {
+  static auto& states = *new std::map<std::string, State>;
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  return states[name];
+}
 
 c10::OperatorHandle find_op(const std::string& name) {
   auto dot = name.find('.');
@@ -138,7 +145,8 @@ void install(const std::string& space, const std::string& name, c10::DispatchKey
 void bind(std::string name, std::optional<std::string> aten, std::string backend, int64_t run_time) {
   auto op = find_op("tileops::" + name);
   auto key = c10::parseDispatchKey(backend), autograd_key = c10::parseDispatchKey("Autograd" + backend);
-  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::" + name), key, run_time, counters[name]);
+  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::" + name), key, run_time,
+                                         state_of<Counters>(name));
   auto serve = std::make_unique<Serve>(std::move(replay), op.getComputedKernelForDispatchKey(key),
                                        aten ? std::optional(find_op("aten::" + *aten)) : std::nullopt);
   auto gate = std::make_unique<Gate>(op.getComputedKernelForDispatchKey(autograd_key));
@@ -154,8 +162,10 @@ struct IgnoreWarnings final : c10::WarningHandler {
 void override_aten(std::string name, std::string counter, std::string backend, int64_t run_time) {
   auto op = find_op("aten::" + name);
   auto key = c10::parseDispatchKey(backend);
-  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::aten_" + name), key, run_time, counters[counter]);
-  auto kernel = std::make_unique<Override>(std::move(replay), op.getComputedKernelForDispatchKey(key), overriding[name]);
+  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::aten_" + name), key, run_time,
+                                         state_of<Counters>(counter));
+  auto kernel = std::make_unique<Override>(std::move(replay), op.getComputedKernelForDispatchKey(key),
+                                           state_of<std::atomic<bool>>(name));
   IgnoreWarnings ignore;  // PyTorch warns of a replaced kernel, which is what was asked for.
   c10::WarningUtils::WarningHandlerGuard guard(&ignore);
   install("aten", name, key, std::move(kernel));
@@ -176,7 +186,7 @@ int64_t load(int64_t image, std::string name, int64_t device, int64_t shared_byt
 }
 
 std::vector<int64_t> counts(std::string name) {
-  auto& found = counters.at(name);
+  auto& found = state_of<Counters>(name);
   return {found.launches.load(), found.declines.load()};
 }
 
@@ -188,7 +198,7 @@ TORCH_LIBRARY(_tileops, m) {
   m.def("dtype_code(ScalarType dtype) -> int", [](at::ScalarType dtype) { return int64_t(dtype); });
   m.def("bind", &bind);
   m.def("override_aten", &override_aten);
-  m.def("switch_override", [](std::string name, bool is_on) { overriding.at(name) = is_on; });
+  m.def("switch_override", [](std::string name, bool is_on) { state_of<std::atomic<bool>>(name) = is_on; });
   m.def("load", &load);
   m.def("run", &run);
   m.def("counts", &counts);

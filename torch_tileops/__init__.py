@@ -9,4 +9,4 @@ from .runtime.modes import Declined, mode
 __version__ = "0.1.0"
 
 __all__ = ["Declined", "explain", "mode", "stats"]
-__all__ += explaining.OP_NAMES
+__all__ += explaining.NAMES

@@ -1,5 +1,6 @@
 """Runs an op on PyTorch's OpInfo samples, or on samples of our own, and compares with eager."""
 
+import contextlib
 import functools
 import re
 import warnings
@@ -35,6 +36,8 @@ class Entry:
     skipped_variants: tuple = ()
     private_ops: tuple = field(default=())
     """Further registered ops that this entry reaches."""
+
+    around_backward = contextlib.nullcontext
 
     @property
     def ours(self):
@@ -150,7 +153,8 @@ def _compare(entry, args, kwargs, eager):
     except RuntimeError as error:
         assert "not implemented" in str(error)  # PyTorch has no such gradient.
         return reached
-    got = _gradients(ours, weights, (args, kwargs))
+    with entry.around_backward():
+        got = _gradients(ours, weights, (args, kwargs))
     _assert_agree(got, wanted, lambda: _gradients(truth(), to_float64(weights), wide))
     return reached
 

@@ -77,6 +77,8 @@ def extremum(
     served = NUMBERS if only_index else ALL_DTYPES
     if x.dtype not in served:
         return _unserved(x.dtype, served)
+    if only_index and not target.force and _count(x, _dims(x, dim) or set()) == 1:
+        return Decline("every index is zero, and eager writes that without reading the input")
     outputs = () if only_index else (x.dtype,) * (2 if trait == "AMinMaxOps" else 1)
     outputs += (torch.int64,) * (trait in INDEXED)
     config = Config(trait, _widened(x.dtype), x.dtype, outputs)

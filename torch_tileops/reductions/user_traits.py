@@ -5,13 +5,14 @@ from collections.abc import Hashable
 
 import torch
 
-from ..primitives.convert import ELEMENT_TYPES
 from ..runtime import counters, geometry, kernels, launcher, wire
 from ..runtime.plan import KernelSpec, Plan
 from . import planner
 from .contract import VECTOR_BYTES, Config
+from .recipes import ALL_DTYPES
 from .traits import Trait
 
+DTYPES = (*ALL_DTYPES, torch.float64)
 MIN_VECTORS = 256
 """A vector for each thread of two small CTAs."""
 
@@ -56,8 +57,8 @@ def _check_arguments(trait: Trait, x: torch.Tensor, dtypes: tuple[torch.dtype, .
     if x.dim() != 2:
         raise ValueError(f"x must have shape (M, N), but has {tuple(x.shape)}")
     for dtype in (x.dtype, *dtypes):
-        if dtype not in ELEMENT_TYPES:
-            raise TypeError(f"dtypes must be among {list(ELEMENT_TYPES)}, but got {dtype}")
+        if dtype not in DTYPES:
+            raise TypeError(f"dtypes must be among {list(DTYPES)}, but got {dtype}")
 
 
 def _has_long_aligned_rows(x: torch.Tensor) -> bool:

@@ -19,6 +19,10 @@ def kernel_for(op: Op) -> Callable[..., Any]:
         tensors = tensors_in(args)
         if any(map(_needs_eager_formulas, tensors)):
             return op.eager(*args)
+        # The compiler keeps a float symbolic for ATen's arithmetic alone. For an op of ours it
+        # would compile anew for each value.
+        if op.decomposition and torch.SymFloat in map(type, args):
+            return op.decomposition(*args)
         if function and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
             # The gradient formulas are those of real numbers.
             if any(t.is_complex() for t in tensors):

@@ -36,7 +36,7 @@ def stats() -> Stats:
     A CUDA graph's launches are counted when it is captured, not when it is replayed.
     """
     launched, declined = launches.copy(), declines.copy()
-    for counter, op in bound.items():
+    for counter, op in list(bound.items()):  # Another thread may be defining an op.
         native_launches, native_declines = torch.ops._tileops.counts(counter)
         launched[op] += native_launches
         declined[op] += native_declines

@@ -37,7 +37,7 @@ class Explanation:
         for launch in self._plan.launches:
             line = f"  tileops_{launch.kernel.name}: {launch.grid} x {launch.block} threads"
             lines.append(line + (f" in clusters of {launch.cluster}" if launch.cluster > 1 else ""))
-        scratch = sum(math.prod(b.shape) * b.dtype.itemsize for b in self._plan.scratch)
+        scratch = sum(math.prod(b.shape) * b.dtype.itemsize for b in self._plan.scratch if b)
         return "\n".join([*lines, f"  scratch: {scratch} bytes"])
 
 

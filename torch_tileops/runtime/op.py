@@ -41,6 +41,8 @@ class Op:
     """The scalar arguments whose values are kept out of the key."""
     autocast: Callable[..., Sequence[Any]] | None = None
     """Maps the arguments to those that the op takes under CUDA autocast."""
+    decomposition: Callable[..., Any] | None = None
+    """For an op that a compiler should fuse: the op in terms of ATen's, and of our fast ones."""
     steps: Callable[..., Any] | None = None
     """For an op that is a loop over other ops: runs in place of a plan, unseen by tracing."""
 
@@ -64,6 +66,10 @@ class Op:
         """Every argument by position. The dispatcher leaves out those that equal their default."""
         rest = [kwargs.get(name, default) for name, default, _ in self._formals[len(args) :]]
         return (*args, *rest)
+
+    def by_position(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """`function` as the dispatcher calls it."""
+        return lambda *args, **kwargs: function(*self.complete(args, kwargs))
 
     def call(self, *args: Any) -> Any:
         return self._call(self.overload, args)

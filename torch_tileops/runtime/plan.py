@@ -75,7 +75,7 @@ class Plan(NamedTuple):
     route: str
     outputs: tuple[Buffer | None, ...]
     launches: tuple[Launch, ...]
-    scratch: tuple[Buffer, ...] = ()
+    scratch: tuple[Buffer | None, ...] = ()
 
 
 class Decline(NamedTuple):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._library import simple_registry
 
 from . import autograd, counters, dispatch, launcher, modes, subclasses
 from .op import Op, Override
@@ -27,10 +28,10 @@ def define(op: Op) -> Any:
     """Make `torch.ops.tileops.NAME` exist, and return the overload."""
     OPS[op.overload_name] = op
     modes.ROUTES.update(op.routes)
-    _library.define(op.schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides))
+    _library.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
 
     def implement(key: str, kernel: Callable[..., Any]) -> None:
-        _library.impl(op.overload_name, _by_position(op, kernel), key)
+        _library.impl(op.overload_name, op.by_position(kernel), key)
 
     for key in ("CompositeExplicitAutograd", *OTHER_BACKENDS):
         implement(key, op.steps or (lambda *args: dispatch.fall_back(op, args)))
@@ -40,8 +41,10 @@ def define(op: Op) -> Any:
         implement("AutocastCUDA", functools.partial(_call_under_autocast, op, op.autocast))
         implement("AutocastCPU", op.eager)
     subclasses.intercept(op, _library)
-    fake = _by_position(op, functools.partial(_fake, op))
-    torch.library.register_fake(f"tileops::{op.overload_name}", fake, lib=_library)
+    fake = op.by_position(functools.partial(_fake, op))
+    # `torch.library.register_fake` does this too, after a slow search for its caller's source.
+    entry = simple_registry.singleton.find(f"tileops::{op.overload_name}")
+    entry.fake_impl.register(fake, __name__, lib=_library)
     if launcher.backend:
         bind(op)
     return op.overload
@@ -69,7 +72,7 @@ def _offer_planner(op: Op, prefix: str) -> int:
     """Let the launcher call the planner. Returns a bit for each run-time argument."""
     signature = op.schema.rpartition("->")[0].replace("(a!)", "")
     _planners.define(f"{prefix}{signature}-> int[]")
-    planner = _by_position(op, lambda *args: dispatch.words_for(op, args))
+    planner = op.by_position(lambda *args: dispatch.words_for(op, args))
     _planners.impl(prefix + op.overload_name, planner, "CompositeExplicitAutograd")
     return sum(flag << position for position, flag in enumerate(op.is_run_time))
 
@@ -79,10 +82,6 @@ def _fake(op: Op, *args: Any) -> Any:
         for hook in on_trace:
             hook()
     return (op.fake or op.eager)(*args)
-
-
-def _by_position(op: Op, function: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *args, **kwargs: function(*op.complete(args, kwargs))
 
 
 def _call_under_autocast(op: Op, rule: Callable[..., Any], *args: Any) -> Any:
