@@ -1,0 +1,39 @@
+"""What the declarations of the row ops share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .contract import OUTER_AXES
+
+
+def autocasts(x: Tensor) -> bool:
+    return x.is_floating_point() and x.dtype != torch.float64
+
+
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """The dtype that is computed in."""
+    return torch.promote_types(dtype, torch.float32)
+
+
+def servable(grad: Tensor, row_dims: int = 1) -> Tensor:
+    """An incoming gradient, copied if its strides could be more than a kernel can follow."""
+    return grad.contiguous() if row_dims > 1 or grad.dim() > OUTER_AXES + 1 else grad
+
+
+def eager_gradients(
+    function: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
+) -> list[Tensor | None]:
+    """For `create_graph`: the gradients of `function(*inputs)`, as eager ops that have their own."""
+    # A view for each argument keeps the gradients apart if one tensor was passed twice.
+    inputs = [x if x is None else x.view_as(x) for x in inputs]
+    results = function(*inputs)
+    pairs = zip(results if isinstance(results, tuple) else (results,), grads, strict=True)
+    outputs, given = zip(
+        *[(y, g) for y, g in pairs if g is not None and y.requires_grad], strict=True
+    )
+    wanted = [x for x in inputs if x is not None and x.requires_grad]
+    found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=True, allow_unused=True))
+    return [next(found) if x is not None and x.requires_grad else None for x in inputs]

@@ -1,0 +1,248 @@
+"""Declares `cross_entropy`.
+
+The private forward also returns four float32 statistics for each row, and for a mean the sum of
+the rows' weights. The statistics are the loss, the target's weight (0 if it is ignored), the
+largest logit, and the factor that turns `exp(logit - largest)` into a gradient.
+"""
+
+import itertools
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..reductions import contract as reductions
+from ..reductions.planner import MAX_PARTS, PARTS_PER_THREAD
+from ..reductions.tiling import merge
+from ..runtime.geometry import Geometry, Gpu, Scalar, Target
+from ..runtime.op import Gradient, Op
+from ..runtime.plan import Decline, KernelSpec, Launch, Plan, Reference, ceil_div, float32_bits
+from ..runtime.registry import define
+from . import eager_losses
+from .common import autocasts, eager_gradients, servable
+from .eager_losses import REDUCTIONS, STATISTICS, class_dim, gradient_strides
+from .planner import FLOATS, RowCall
+from .tiling import ROUTES
+
+DType = torch.dtype | None
+
+
+def objection(
+    x: Any, target: Any, weight: Any, reduction: str, smoothing: float, softcap: float | None
+) -> Decline | None:
+    """Why no kernel takes these tensors, which may also be given as geometries."""
+    dim = class_dim(len(x.shape))
+    if x.dtype not in FLOATS or (weight is not None and weight.dtype not in FLOATS):
+        return Decline("the logits or the weights are not float16, bfloat16 or float32")
+    if target.dtype != torch.int64:
+        return Decline("the targets are not int64 class indices")
+    if not x.shape or x.shape[dim] == 0 or target.shape != x.shape[:dim] + x.shape[dim + 1 :]:
+        return Decline("there is not one target for each row of logits")
+    if reduction not in REDUCTIONS or not 0 <= smoothing <= 1:
+        return Decline("reduction or label_smoothing is not valid")
+    if softcap is not None and not 0 < softcap < torch.inf:
+        return Decline("softcap is not a positive number")
+    return None
+
+
+def _call(
+    name: str,
+    formula: str,
+    x: Geometry,
+    target: Geometry,
+    weight: Geometry | None,
+    ignore_index: Scalar,
+    smoothing: float,
+    softcap: float | None,
+) -> RowCall:
+    """What the forward and the backward share."""
+    dim = class_dim(len(x.shape))
+    call = RowCall(name, formula, x.shape, dim, dim + 1)
+    call.read("x", x)
+    call.read_scalars("target", target.dtype, target.address, target.strides)
+    call.read_columns("weight", weight, at_every_column=smoothing > 0)
+    call.numbers["ignore_index"] = ignore_index.as_int64
+    if smoothing:
+        call.numbers["smoothing"] = float32_bits(smoothing)
+    if softcap:
+        call.numbers |= {"softcap": float32_bits(softcap), "per_softcap": float32_bits(1 / softcap)}
+    return call
+
+
+def plan_forward(
+    results: int,
+    target: Target,
+    x: Geometry,
+    classes: Geometry,
+    weight: Geometry | None,
+    size_average: bool | None,
+    ignore_index: Scalar,
+    reduce: bool | None,
+    reduction: str,
+    smoothing: float,
+    softcap: float | None,
+    out_dtype: DType,
+) -> Plan | Decline:
+    if not all(isinstance(tensor, Geometry) for tensor in (x, classes, weight or x)):
+        return Decline("the tensors are on different devices")
+    options = size_average, ignore_index, reduce, reduction, smoothing, softcap, out_dtype
+    if decline := forward_objection(x, classes, weight, *options):
+        return decline
+    name, dtype = "cross_entropy", out_dtype or x.dtype
+    call = _call(name, "CrossEntropy", x, classes, weight, ignore_index, smoothing, softcap)
+    loss = call.allocate(classes.shape if reduction == "none" else (), dtype)
+    planes = call.allocate((len(STATISTICS), *classes.shape), torch.float32)
+    total = call.allocate((), torch.float32) if reduction == "mean" else None
+    if len(call.buffers) < results:
+        call.skip()
+    for i, statistic in enumerate(STATISTICS):
+        call.write_statistic(statistic, planes + 4 * i * call.rows)
+    call.write_statistic("result", loss if reduction == "none" else 0, dtype)
+    totals = []
+    if reduction != "none":
+        totals = _add_up(target.gpu, call, planes, (loss, total) if total else (loss,), dtype)
+    plan = call.plan(target, results)
+    return plan if isinstance(plan, Decline) else plan._replace(launches=(*plan.launches, *totals))
+
+
+def forward_objection(x: Any, target: Any, weight: Any, *options: Any) -> Decline | None:
+    size_average, _, reduce, reduction, smoothing, softcap, out_dtype = options
+    if size_average is not None or reduce is not None:
+        return Decline("size_average and reduce are deprecated; pass reduction")
+    if out_dtype is None and weight is not None and weight.dtype != x.dtype:
+        return Decline("without out_dtype, the weights must have the dtype of the logits")
+    if out_dtype is not None and out_dtype not in FLOATS:
+        return Decline(f"out_dtype is {out_dtype}, not float16, bfloat16 or float32")
+    return objection(x, target, weight, reduction, smoothing, softcap)
+
+
+def _add_up(
+    gpu: Gpu, call: RowCall, planes: Reference, outputs: tuple[Reference, ...], dtype: torch.dtype
+) -> list[Launch]:
+    """Merges, for which the first planes of statistics are the states of a sum or of a mean."""
+    dtypes = (dtype, torch.float32)[: len(outputs)]
+    config = reductions.Config("SumOps", torch.float32, torch.float32, dtypes)
+    kernel = KernelSpec("cross_entropy_sum", "torch_tileops.reductions.kernel_merge", config)
+    if len(outputs) == 2:
+        kernel = KernelSpec("cross_entropy_mean", f"{__package__}.kernel_mean", config)
+
+    stages: list[tuple[Any, int]] = [(planes, call.rows)]
+    while stages[-1][1] > MAX_PARTS:
+        slots = stages[-1][1] // PARTS_PER_THREAD
+        stages.append((call.allocate((len(outputs), slots), torch.float32), slots))
+    launches = []
+    for (states, count), (scratch, slots) in itertools.pairwise([*stages, (0, 0)]):
+        width = slots or 1
+        tiles = merge(gpu, width, ceil_div(count, width))
+        sink = reductions.Sink(outputs, scratch, slots, 1, 0, 0)
+        params = reductions.MergeParams(states, count, sink, tiles.shift, width)
+        launches.append(Launch(kernel, tiles.grid, tiles.block, params))
+    return launches
+
+
+def plan_backward(
+    in_place: bool,
+    target: Target,
+    x: Geometry,
+    grad: Geometry,
+    classes: Geometry,
+    weight: Geometry | None,
+    statistics: Geometry,
+    total: Geometry | None,
+    ignore_index: Scalar,
+    smoothing: float,
+    softcap: float | None,
+) -> Plan | Decline:
+    if not all(isinstance(tensor, Geometry) for tensor in (x, grad, classes, total or x)):
+        return Decline("the tensors are on different devices")
+    if decline := objection(x, classes, weight, "sum", smoothing, softcap):
+        return decline
+    fits = statistics.shape == (len(STATISTICS), *classes.shape) and grad.shape in (
+        (),
+        classes.shape,
+    )
+    if not fits or statistics.dtype != torch.float32 or grad.dtype not in FLOATS:
+        return Decline("the gradient or the statistics are not those of this loss")
+    name, weight = "cross_entropy_backward", weight if smoothing else None
+    call = _call(name, "CrossEntropyBackward", x, classes, weight, ignore_index, smoothing, softcap)
+    call.read_scalars("grad", grad.dtype, grad.address, grad.strides)
+    for i, statistic in list(enumerate(STATISTICS))[1:]:
+        address = statistics.address + 4 * i * statistics.strides[0]
+        call.read_scalars(statistic, torch.float32, address, statistics.strides[1:])
+    if total:
+        call.read_scalars("total", total.dtype, total.address, ())
+    if in_place:
+        call.overwrite("dx", x)
+    else:
+        call.write("dx", x.dtype, gradient_strides(x.shape, x.strides))
+    return call.plan(target, len(call.buffers), reduces=False)
+
+
+_ARGUMENTS = (
+    "Tensor input, Tensor target, Tensor? weight=None, bool? size_average=None, "
+    "int ignore_index=-100, bool? reduce=None, str reduction='mean', float label_smoothing=0., "
+    "float? softcap=None, ScalarType? out_dtype=None"
+)
+_BACKWARD_ARGUMENTS = (
+    "Tensor grad_output, Tensor target, Tensor? weight, Tensor statistics, Tensor? total, "
+    "int ignore_index, float label_smoothing, float? softcap"
+)
+_declare = partial(Op, routes=ROUTES, run_time=("ignore_index",))
+
+forward = _declare(
+    f"_cross_entropy_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
+    partial(plan_forward, 3),
+    reference=eager_losses.forward,
+)
+define(forward)
+backward = define(
+    _declare(
+        f"_cross_entropy_backward(Tensor input, {_BACKWARD_ARGUMENTS}) -> Tensor",
+        partial(plan_backward, False),
+        reference=eager_losses.backward,
+    )
+)
+backward_in_place = define(
+    _declare(
+        f"_cross_entropy_backward_(Tensor(a!) input, {_BACKWARD_ARGUMENTS}) -> ()",
+        partial(plan_backward, True),
+        reference=eager_losses.backward_in_place,
+    )
+)
+
+
+def _save(ctx: Any, results: tuple[Tensor, ...], x: Tensor, target: Tensor, *args: Any) -> None:
+    weight, *ctx.options = args
+    ctx.save_for_backward(x, target, weight, *results[1:])
+
+
+def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
+    x, target, weight, statistics, total = ctx.saved_tensors
+    if torch.is_grad_enabled():
+        return eager_gradients(
+            lambda x: eager_losses.cross_entropy(x, target, weight, *ctx.options), [x], [grad]
+        )
+    _, ignore_index, _, _, smoothing, softcap, _ = ctx.options
+    options = ignore_index, smoothing, softcap
+    return [backward(x, servable(grad), target, weight, statistics, total, *options)]
+
+
+def _applies(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> bool:
+    is_constant = weight is None or not weight.requires_grad
+    return is_constant and forward_objection(x, target, weight, *options) is None
+
+
+def _under_autocast(x: Tensor, *args: Any) -> tuple[Any, ...]:
+    return x, *args[:-1], torch.float32 if args[-1] is None and autocasts(x) else args[-1]
+
+
+define(
+    _declare(
+        f"cross_entropy({_ARGUMENTS}) -> Tensor",
+        partial(plan_forward, 1),
+        reference=eager_losses.cross_entropy,
+        gradient=Gradient(_save, _backward, forward.call, _applies),
+        autocast=_under_autocast,
+    )
+)

@@ -1,0 +1,280 @@
+"""Declares `linear_cross_entropy`, a loop over chunks of tokens.
+
+A chunk's logits are overwritten by their gradient, which at once becomes the chunk's part of the
+gradients of the input, the weight and the bias. For a mean or a sum, that happens in the forward
+pass, and the backward pass only scales the results. With `reduction="none"` it runs the loop again.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.dispatch import AUTOCAST_KEYS, fall_back
+from ..runtime.geometry import Geometry, Scalar, Target
+from ..runtime.op import Gradient, Op
+from ..runtime.plan import Decline, Plan, ceil_div
+from ..runtime.registry import define
+from . import cross_entropy, eager_losses
+from .common import autocasts, eager_gradients
+from .planner import RowCall
+from .tiling import ROUTES
+
+MIN_CHUNK, MAX_CHUNK = 1024, 4096
+"""Tokens. Each chunk reads and writes the weight's float32 gradient, which the product hides from
+about 1024 tokens on. Up to the input's width, the logits take no more memory than the weight."""
+PITCH = 64
+"""Rows of logits start at multiples of this many elements, whatever the vocabulary."""
+
+
+def chunk_size(tokens: int, features: int) -> int:
+    """Equal chunks, rounded up to whole tiles of the products."""
+    chunks = max(ceil_div(tokens, min(max(features, MIN_CHUNK), MAX_CHUNK)), 1)
+    return min(128 * ceil_div(tokens, 128 * chunks), tokens) or 1
+
+
+def _logits_of(x: Any, linear_weight: Any) -> Geometry:
+    classes = linear_weight.shape[0]
+    pitch = PITCH * ceil_div(classes, PITCH)
+    return Geometry((*x.shape[:-1], classes), (pitch, 1)[-len(x.shape) :], x.dtype)
+
+
+def _objection(
+    x: Any,
+    linear_weight: Any,
+    target: Any,
+    linear_bias: Any,
+    weight: Any,
+    reduction: str,
+    ignore_index: Any,
+    smoothing: float,
+    softcap: float | None,
+    out_dtype: torch.dtype | None,
+) -> Decline | None:
+    """Why these tensors, or geometries, are not worked on in chunks."""
+    shape = linear_weight.shape
+    if len(x.shape) not in (1, 2) or len(shape) != 2 or shape[1] != x.shape[-1]:
+        return Decline("the input is not (tokens, features), or the weight not (classes, features)")
+    if linear_bias is not None and (linear_bias.shape != shape[:1] or linear_bias.dtype != x.dtype):
+        return Decline("linear_bias is not one value for each class, in the input's dtype")
+    if linear_weight.dtype != x.dtype:
+        return Decline("the input and linear_weight differ in dtype")
+    options = None, ignore_index, None, reduction, smoothing, softcap, out_dtype
+    return cross_entropy.forward_objection(_logits_of(x, linear_weight), target, weight, *options)
+
+
+def _plan(target: Target, *args: Any) -> Plan | Decline:
+    """For `explain`: the launches that turn one chunk's logits into losses."""
+    x, linear_weight, classes, _, weight, _, _, smoothing, softcap, _ = args[:10]
+    if any(isinstance(tensor, Scalar) for tensor in args[:5]):
+        return Decline("the tensors are on different devices")
+    if decline := _objection(*args[:10]):
+        return decline
+    if classes.shape:
+        size = min(chunk_size(*x.shape), x.shape[0])
+        x, classes = x._replace(shape=(size, x.shape[1])), classes._replace(shape=(size,))
+    options = None, Scalar(int, 0), None, "none", smoothing, softcap, torch.float32
+    logits = _logits_of(x, linear_weight)
+    plan = cross_entropy.plan_forward(3, target, logits, classes, weight, *options)
+    return plan if isinstance(plan, Decline) else plan._replace(route="chunked")
+
+
+def _chunked(
+    x: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    linear_bias: Tensor | None,
+    weight: Tensor | None,
+    reduction: str,
+    ignore_index: int | None,
+    smoothing: float,
+    softcap: float | None,
+    out_dtype: torch.dtype | None,
+    wanted: Sequence[bool],
+    token_grads: Tensor | None,
+) -> tuple[Tensor | None, ...]:
+    """The loss, its divisor, and the `wanted` gradients of the sum of the tokens' losses.
+
+    Dividing a gradient only at the end keeps it out of the range where float16 underflows.
+    """
+    shape, x, targets = x.shape, torch.atleast_2d(x), target.reshape(-1)
+    tokens, size = len(x), chunk_size(*x.shape)
+    ignored = -100 if ignore_index is None else ignore_index
+    geometry = _logits_of(x[:size], linear_weight)
+    buffer = x.new_empty_strided(geometry.shape, geometry.strides)
+    grads = x.new_ones(()).expand(tokens) if token_grads is None else token_grads.reshape(-1)
+    dx = x.new_empty(x.shape) if wanted[0] else None
+    dweight = dbias = None
+
+    per_token = []
+    for start in range(0, max(tokens, 1), size):
+        rows = slice(start, start + size)
+        logits = buffer[: len(x[rows])]
+        if linear_bias is None:
+            torch.mm(x[rows], linear_weight.T, out=logits)
+        else:
+            torch.addmm(linear_bias, x[rows], linear_weight.T, out=logits)
+        options = None, ignored, None, "none", smoothing, softcap, torch.float32
+        _, statistics, _ = cross_entropy.forward.call(logits, targets[rows], weight, *options)
+        per_token.append(statistics[:2])
+        if any(wanted):
+            cross_entropy.backward_in_place(
+                logits,
+                grads[rows],
+                targets[rows],
+                weight,
+                statistics,
+                None,
+                ignored,
+                smoothing,
+                softcap,
+            )
+        if dx is not None:
+            torch.mm(logits, linear_weight, out=dx[rows])
+        if wanted[1]:
+            dweight = logits.T @ x if tokens <= size else _accumulate(dweight, logits.T, x[rows])
+        if wanted[2]:
+            part = logits.sum(0, dtype=torch.float32)
+            dbias = part if dbias is None else dbias.add_(part)
+    del buffer, logits  # Their memory serves for the rounded gradient.
+
+    losses, shares = torch.cat(per_token, 1)
+    divisor = shares.sum() if reduction == "mean" else shares.new_ones(())
+    loss = losses.reshape(target.shape) if reduction == "none" else losses.sum() / divisor
+    return (
+        loss.to(out_dtype or x.dtype, copy=True),
+        divisor,
+        None if dx is None else dx.view(shape),
+        None if dweight is None else dweight.to(x.dtype),
+        dbias,
+    )
+
+
+def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """`total + a @ b` in float32, with no rounding to the operands' dtype on the way."""
+    if a.dtype == torch.float32 or not a.is_cuda:
+        return a.float() @ b.float() if total is None else total.addmm_(a.float(), b.float())
+    if total is None:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+
+
+def _chunked_steps(*args: Any) -> tuple[Tensor | None, ...]:
+    with torch._C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS):
+        return _chunked(*args)
+
+
+def _chunked_fake(x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any) -> tuple[Any, ...]:
+    _, _, reduction, _, _, _, out_dtype, wanted, _ = args
+    return (
+        x.new_empty(target.shape if reduction == "none" else (), dtype=out_dtype or x.dtype),
+        x.new_empty((), dtype=torch.float32),
+        x.new_empty(x.shape) if wanted[0] else None,
+        x.new_empty(linear_weight.shape) if wanted[1] else None,
+        x.new_empty(linear_weight.shape[0], dtype=torch.float32) if wanted[2] else None,
+    )
+
+
+def _plan_rescale(target: Target, x: Geometry, factor: Geometry) -> Plan | Decline:
+    if not isinstance(factor, Geometry) or factor.shape or factor.dtype != torch.float32:
+        return Decline("the factor is not one float32 on the GPU")
+    call = RowCall("rescale", "Rescale", x.shape, max(len(x.shape) - 1, 0), len(x.shape))
+    call.read("x", x)
+    call.read_scalars("factor", factor.dtype, factor.address, ())
+    call.write("y", x.dtype)
+    return call.plan(target, 1, reduces=False)
+
+
+_ARGUMENTS = (
+    "Tensor input, Tensor linear_weight, Tensor target, Tensor? linear_bias=None, "
+    "Tensor? weight=None, str reduction='mean', int? ignore_index=None, float label_smoothing=0., "
+    "float? softcap=None, ScalarType? out_dtype=None"
+)
+_chunks = define(
+    Op(
+        f"_linear_cross_entropy({_ARGUMENTS}, bool[3] output_mask=[False, False, False], "
+        "Tensor? grad_output=None) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        _plan,
+        ("chunked",),
+        reference=_chunked,
+        fake=_chunked_fake,
+        steps=_chunked_steps,
+    )
+)
+_rescale = define(
+    Op(
+        "_rescale(Tensor input, Tensor factor) -> Tensor",
+        _plan_rescale,
+        ROUTES,
+        reference=lambda x, factor: (x.float() * factor).to(x.dtype).contiguous(),
+    )
+)
+
+
+def _forward(x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any) -> tuple[Any, ...]:
+    linear_bias, _, reduction, *_ = args
+    tensors = x, linear_weight, linear_bias
+    wanted = [reduction != "none" and t is not None and t.requires_grad for t in tensors]
+    return tuple(_chunks(x, linear_weight, target, *args, wanted))
+
+
+def _save(ctx: Any, results: tuple[Any, ...], *args: Any) -> None:
+    ctx.options = args[5:]
+    ctx.save_for_backward(*args[:5], *results[1:])
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, linear_weight, target, linear_bias, weight, divisor, *grads = ctx.saved_tensors
+    if torch.is_grad_enabled():
+
+        def again(x: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> Tensor:
+            arguments = x, linear_weight, target, linear_bias, weight, *ctx.options
+            return eager_losses.linear_cross_entropy(*arguments)
+
+        grads = eager_gradients(again, (x, linear_weight, linear_bias), (grad,))
+    elif ctx.options[0] == "none":
+        wanted = [ctx.needs_input_grad[i] for i in (0, 1, 3)]
+        grads = _chunks(x, linear_weight, target, linear_bias, weight, *ctx.options, wanted, grad)[
+            2:
+        ]
+    else:
+        # If every target is ignored, the loss is NaN but the gradients are zero.
+        factor = grad.float() / torch.where(divisor == 0, 1, divisor)
+        grads = [None if g is None else _rescale(g, factor) for g in grads]
+    return grads[0], grads[1], None, grads[2]
+
+
+def _applies(*args: Any) -> bool:
+    weight = args[4]
+    return (weight is None or not weight.requires_grad) and _objection(*args) is None
+
+
+def _steps(*args: Any) -> Tensor:
+    if _objection(*args):
+        return fall_back(_public, args)
+    return _chunks(*args)[0]
+
+
+def _under_autocast(
+    x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any
+) -> tuple[Any, ...]:
+    def narrowed(tensor: Tensor | None) -> Tensor | None:
+        is_cast = tensor is not None and autocasts(tensor)
+        return tensor.to(torch.get_autocast_dtype("cuda")) if is_cast else tensor
+
+    linear_bias, *options, out_dtype = args
+    out_dtype = torch.float32 if out_dtype is None and autocasts(x) else out_dtype
+    return narrowed(x), narrowed(linear_weight), target, narrowed(linear_bias), *options, out_dtype
+
+
+_public = Op(
+    f"linear_cross_entropy({_ARGUMENTS}) -> Tensor",
+    _plan,
+    ("chunked",),
+    reference=eager_losses.linear_cross_entropy,
+    gradient=Gradient(_save, _backward, _forward, _applies),
+    autocast=_under_autocast,
+    steps=_steps,
+)
+define(_public)

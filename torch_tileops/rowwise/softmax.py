@@ -1,0 +1,95 @@
+"""Declares `softmax` and `log_softmax`."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.geometry import Geometry, Target
+from ..runtime.op import Gradient, Op
+from ..runtime.plan import Decline, Plan
+from ..runtime.registry import define
+from .common import autocasts, servable
+from .planner import RowCall
+from .tiling import ROUTES
+
+FORMULAS = {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
+
+
+def _along(target: Target, name: str, formula: str, x: Geometry, dim: int) -> RowCall | Decline:
+    rank = len(x.shape) or 1
+    if not -rank <= dim < rank:
+        return Decline("the dimension is out of range")
+    dim %= rank
+    if not target.force and max(x.shape[dim + 1 :], default=1) > 1:
+        return Decline("eager is faster along any dimension but the last")
+    return RowCall(name, formula, x.shape, dim, dim + 1)
+
+
+def plan_forward(
+    name: str, target: Target, x: Geometry, dim: int, dtype: torch.dtype | None
+) -> Plan | Decline:
+    if dtype not in (None, x.dtype, torch.float32):
+        return Decline(f"the result is {dtype}, and the kernels give the input's dtype or float32")
+    call = _along(target, name, FORMULAS[name], x, dim)
+    if isinstance(call, Decline):
+        return call
+    call.read("x", x)
+    call.write("y", dtype or x.dtype)
+    return call.plan(target, 1)
+
+
+def plan_backward(
+    name: str, target: Target, dy: Geometry, y: Geometry, dim: int, input_dtype: torch.dtype
+) -> Plan | Decline:
+    if input_dtype != y.dtype and input_dtype not in (torch.float16, torch.bfloat16):
+        return Decline(f"the input was {input_dtype}, which is wider than the result")
+    call = _along(target, f"{name}_backward", f"{FORMULAS[name]}Backward", y, dim)
+    if isinstance(call, Decline):
+        return call
+    call.read("dy", dy)
+    call.read("y", y)
+    call.write("dx", input_dtype)
+    return call.plan(target, 1)
+
+
+def _eager_backward(name: str, dy: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
+    dx = getattr(torch, f"_{name}_backward_data")(dy, y, dim, y.dtype)
+    return dx.to(input_dtype).contiguous()
+
+
+def _save(ctx: Any, results: tuple[Tensor], x: Tensor, dim: int, _: Any) -> None:
+    ctx.dim, ctx.dtype = dim, x.dtype
+    ctx.save_for_backward(*results)
+
+
+def _backward(name: str, op: Any, ctx: Any, dy: Tensor) -> tuple[Tensor]:
+    run = partial(_eager_backward, name) if torch.is_grad_enabled() else op
+    return (run(servable(dy), *ctx.saved_tensors, ctx.dim, ctx.dtype),)
+
+
+def _under_autocast(x: Tensor, dim: int, dtype: torch.dtype | None) -> tuple[Any, ...]:
+    return x, dim, torch.float32 if dtype is None and autocasts(x) else dtype
+
+
+for name in FORMULAS:
+    backward = define(
+        Op(
+            f"_{name}_backward(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype)"
+            " -> Tensor",
+            partial(plan_backward, name),
+            ROUTES,
+            reference=partial(_eager_backward, name),
+        )
+    )
+    define(
+        Op(
+            f"{name}(Tensor self, int dim, ScalarType? dtype=None) -> Tensor",
+            partial(plan_forward, name),
+            ROUTES,
+            aten=f"{name}.int",
+            gradient=Gradient(_save, partial(_backward, name, backward)),
+            autocast=_under_autocast,
+        )
+    )
