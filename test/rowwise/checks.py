@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from rowwise import plain
 from torch.utils._pytree import tree_leaves, tree_map
 
 import torch_tileops as tileops
-from rowwise import plain
 from support import as_tuple
 from support.accuracy import assert_accurate, to_float64
 from torch_tileops.runtime import geometry

@@ -1,6 +1,6 @@
 import torch
-
 from rowwise import plain
+
 from support import FLOATS
 from support.opinfo import Entry
 

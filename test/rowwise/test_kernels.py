@@ -2,10 +2,10 @@
 
 import pytest
 import torch
-
-import torch_tileops as tileops
 from rowwise import plain
 from rowwise.checks import OPS, check, classes, needs_arch, randn
+
+import torch_tileops as tileops
 from support import FLOATS, offset_copy
 
 each_op = pytest.mark.parametrize("name", OPS)

@@ -26,7 +26,7 @@ def servable(grad: Tensor, row_dims: int = 1) -> Tensor:
 def eager_gradients(
     function: Callable[..., Any], inputs: Sequence[Tensor | None], grads: Sequence[Tensor | None]
 ) -> list[Tensor | None]:
-    """For `create_graph`: the gradients of `function(*inputs)`, as eager ops that have their own."""
+    """For `create_graph`: the gradients of `function(*inputs)`, as differentiable eager ops."""
     # A view for each argument keeps the gradients apart if one tensor was passed twice.
     inputs = [x if x is None else x.view_as(x) for x in inputs]
     results = function(*inputs)

@@ -54,7 +54,7 @@ def forward(
     per_row = None, ignore_index, None, "none", smoothing, softcap, torch.float32
     logits, counts = _capped(x.float(), softcap), target != ignore_index
     weights = logits.new_ones(x.shape[dim]) if weight is None else weight.float()
-    share = weights.take(target * counts) * counts
+    share = weights[target * counts] * counts
     mass = (1 - smoothing) * share + smoothing * weights.mean() * counts
     peak = logits.amax(dim)
     scale = mass / (logits - peak.unsqueeze(dim)).exp().sum(dim)

@@ -91,7 +91,7 @@ class Thread:
             return self.first_row - self.group + carried[0] * stride < self.p.rows
 
         names = self.config.named(SUM)
-        sums = [[[Float32(0) for _ in range(p.count)] for _ in names] for p in self.pieces]
+        sums = [[[Float32(0) for _ in range(p.length)] for _ in names] for p in self.pieces]
         return repeat(more, (Int32(0), tuple(loaded), sums), step)[2]
 
     def process(
@@ -142,7 +142,7 @@ class Thread:
         """Add the groups' sums in a fixed order, and store them as this team's row of a matrix."""
         p, config = self.p, self.config
         _, groups, span, splits, _ = p.layout
-        per_thread = sum(piece.count for piece in self.pieces)
+        per_thread = sum(piece.length for piece in self.pieces)
         table = self.smem.allocate_array(Float32, contract.LOOP_THREADS * per_thread).raw_ptr()
 
         def boundary(part: Value) -> Value:

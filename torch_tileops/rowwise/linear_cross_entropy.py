@@ -229,8 +229,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if torch.is_grad_enabled():
 
         def again(x: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> Tensor:
-            arguments = x, linear_weight, target, linear_bias, weight, *ctx.options
-            return eager_losses.linear_cross_entropy(*arguments)
+            return _public.eager(x, linear_weight, target, linear_bias, weight, *ctx.options)
 
         grads = eager_gradients(again, (x, linear_weight, linear_bias), (grad,))
     elif ctx.options[0] == "none":
@@ -260,8 +259,9 @@ def _under_autocast(
     x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any
 ) -> tuple[Any, ...]:
     def narrowed(tensor: Tensor | None) -> Tensor | None:
-        is_cast = tensor is not None and autocasts(tensor)
-        return tensor.to(torch.get_autocast_dtype("cuda")) if is_cast else tensor
+        if tensor is None or not autocasts(tensor):
+            return tensor
+        return tensor.to(torch.get_autocast_dtype("cuda"))
 
     linear_bias, *options, out_dtype = args
     out_dtype = torch.float32 if out_dtype is None and autocasts(x) else out_dtype

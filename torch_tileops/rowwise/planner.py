@@ -138,7 +138,8 @@ class RowCall:
             return self._decline
         if self.rows > MAX_COUNT or self.width > MAX_COUNT:
             return Decline(f"there are more than {MAX_COUNT} rows or columns")
-        route, launches, teams = target.route or "resident", [], 0
+        launches: list[Launch] = []
+        route, teams = target.route or "resident", 0
         partial_sums = len(self.buffers)
         if self.rows and self.width:
             found = self._row_launches(target, reduces)
@@ -202,7 +203,7 @@ class RowCall:
             words += vector * size // 4 if use.role in (INPUT, COLUMN) else 0
 
         tiles = tuple([tile for tile in tiling.TILES if tile == 1 or tile * words <= DATA_WORDS])
-        maps = any([use.role == OUTPUT for use in self._uses])
+        maps = any(use.role == OUTPUT for use in with_rows)
         work = tiling.Work(
             self.rows,
             self.width // vector,
@@ -294,7 +295,7 @@ def _coalesce(
         if shape[dim] == 1:
             continue
         pairs = list(zip(kept, strides, strict=True))
-        if sizes and all([own[dim] == axes[-1] * sizes[-1] for axes, own in pairs]):
+        if sizes and all(own[dim] == axes[-1] * sizes[-1] for axes, own in pairs):
             sizes[-1] *= shape[dim]
         else:
             sizes.append(shape[dim])

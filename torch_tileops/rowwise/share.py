@@ -1,5 +1,6 @@
 """One thread's share of a row: which columns it has, and how they are loaded and stored."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ class Piece(NamedTuple):
     """Adjacent columns: a vector, or one element of a row's head or tail."""
 
     column: Value
-    count: int
+    length: int
     present: Value
 
 
@@ -42,14 +43,14 @@ class Cursor(NamedTuple):
 
 def load(cursor: Cursor, piece: Piece) -> Words:
     size, start = cursor.operand.dtype.itemsize, cursor.at(piece.column)
-    if piece.count == 1 or cursor.operand.access == STRIDED:
-        addresses = [start + k * cursor.step for k in range(piece.count)]
+    if piece.length == 1 or cursor.operand.access == STRIDED:
+        addresses = [start + k * cursor.step for k in range(piece.length)]
         words = [load_global(address, 8 * size, piece.present)[0] for address in addresses]
-        if size == 4 or piece.count == 1:
+        if size == 4 or piece.length == 1:
             return words
-        return [permute_bytes(*words[k : k + 2], 0x5410) for k in range(0, piece.count, 2)]
+        return [permute_bytes(words[k], words[k + 1], 0x5410) for k in range(0, piece.length, 2)]
 
-    total = size * piece.count
+    total = size * piece.length
     block = min(total, VECTOR_BYTES)
     if cursor.operand.access != SHIFTED:
         return _load_blocks(start, total, block, piece.present)
@@ -74,7 +75,7 @@ def _drop_bytes(words: Words, count: Value, limit: int, unit: int) -> Words:
     if unit == 4:
         return words
     bits = Uint32(8 * count)
-    pairs = zip(words, words[1:], strict=False)
+    pairs = itertools.pairwise(words)
     return [instruction("shf.r.wrap.b32", Uint32, low, high, bits) for low, high in pairs]
 
 
@@ -82,7 +83,7 @@ def store(cursor: Cursor, piece: Piece, values: Sequence[Value]) -> None:
     """An output is aligned, or else the pieces are single elements."""
     dtype = cursor.operand.dtype
     words = pack(values, ELEMENT_TYPES[dtype])
-    store_global(cursor.at(piece.column), words, 8 * dtype.itemsize * piece.count)
+    store_global(cursor.at(piece.column), words, 8 * dtype.itemsize * piece.length)
 
 
 class Share:

@@ -66,7 +66,7 @@ def _save(ctx: Any, results: tuple[Tensor], x: Tensor, dim: int, _: Any) -> None
 
 def _backward(name: str, op: Any, ctx: Any, dy: Tensor) -> tuple[Tensor]:
     run = partial(_eager_backward, name) if torch.is_grad_enabled() else op
-    return (run(servable(dy), *ctx.saved_tensors, ctx.dim, ctx.dtype),)
+    return (run(servable(dy), ctx.saved_tensors[0], ctx.dim, ctx.dtype),)
 
 
 def _under_autocast(x: Tensor, dim: int, dtype: torch.dtype | None) -> tuple[Any, ...]:
