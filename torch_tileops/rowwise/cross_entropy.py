@@ -5,25 +5,23 @@ the rows' weights. The statistics are the loss, the target's weight (0 if it is 
 largest logit, and the factor that turns `exp(logit - largest)` into a gradient.
 """
 
-import itertools
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..reductions import contract as reductions
-from ..reductions.planner import MAX_PARTS, PARTS_PER_THREAD
-from ..reductions.tiling import merge
-from ..runtime.geometry import Geometry, Gpu, Scalar, Target
+from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Gradient, Op
-from ..runtime.plan import Decline, KernelSpec, Launch, Plan, Reference, ceil_div, float32_bits
+from ..runtime.plan import Decline, Plan, float32_bits
 from ..runtime.registry import define
 from . import eager_losses
 from .common import autocasts, eager_gradients, servable
+from .contract import COLUMN, TABLE
 from .eager_losses import REDUCTIONS, STATISTICS, class_dim, gradient_strides
 from .planner import FLOATS, RowCall
 from .tiling import ROUTES
+from .totals import plan_totals
 
 DType = torch.dtype | None
 
@@ -61,7 +59,7 @@ def _call(
     call = RowCall(name, formula, x.shape, dim, dim + 1)
     call.read("x", x)
     call.read_scalars("target", target.dtype, target.address, target.strides)
-    call.read_columns("weight", weight, at_every_column=smoothing > 0)
+    call.read_columns("weight", weight, COLUMN if smoothing else TABLE)
     call.numbers["ignore_index"] = ignore_index.as_int64
     if smoothing:
         call.numbers["smoothing"] = float32_bits(smoothing)
@@ -101,8 +99,11 @@ def plan_forward(
     call.write_statistic("result", loss if reduction == "none" else 0, dtype)
     totals = []
     if reduction != "none":
-        totals = _add_up(target.gpu, call, planes, (loss, total) if total else (loss,), dtype)
-    plan = call.plan(target, results)
+        # The first planes of the statistics are the states of a sum, or of a weighted mean.
+        outputs = [(loss, dtype), (total, torch.float32)] if total else [(loss, dtype)]
+        trait = "WeightedMeanOps" if total else "SumsOps"
+        totals = plan_totals(target.gpu, name, trait, outputs, planes, call.rows, 1, call.allocate)
+    plan = call.plan(target, results, folds_columns=True)
     return plan if isinstance(plan, Decline) else plan._replace(launches=(*plan.launches, *totals))
 
 
@@ -115,30 +116,6 @@ def forward_objection(x: Any, target: Any, weight: Any, *options: Any) -> Declin
     if out_dtype is not None and out_dtype not in FLOATS:
         return Decline(f"out_dtype is {out_dtype}, not float16, bfloat16 or float32")
     return objection(x, target, weight, reduction, smoothing, softcap)
-
-
-def _add_up(
-    gpu: Gpu, call: RowCall, planes: Reference, outputs: tuple[Reference, ...], dtype: torch.dtype
-) -> list[Launch]:
-    """Merges, for which the first planes of statistics are the states of a sum or of a mean."""
-    dtypes = (dtype, torch.float32)[: len(outputs)]
-    config = reductions.Config("SumOps", torch.float32, torch.float32, dtypes)
-    kernel = KernelSpec("cross_entropy_sum", "torch_tileops.reductions.kernel_merge", config)
-    if len(outputs) == 2:
-        kernel = KernelSpec("cross_entropy_mean", f"{__package__}.kernel_mean", config)
-
-    stages: list[tuple[Any, int]] = [(planes, call.rows)]
-    while stages[-1][1] > MAX_PARTS:
-        slots = stages[-1][1] // PARTS_PER_THREAD
-        stages.append((call.allocate((len(outputs), slots), torch.float32), slots))
-    launches = []
-    for (states, count), (scratch, slots) in itertools.pairwise([*stages, (0, 0)]):
-        width = slots or 1
-        tiles = merge(gpu, width, ceil_div(count, width))
-        sink = reductions.Sink(outputs, scratch, slots, 1, 0, 0)
-        params = reductions.MergeParams(states, count, sink, tiles.shift, width)
-        launches.append(Launch(kernel, tiles.grid, tiles.block, params))
-    return launches
 
 
 def plan_backward(
@@ -194,6 +171,7 @@ forward = _declare(
     f"_cross_entropy_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     partial(plan_forward, 3),
     reference=eager_losses.forward,
+    fake=eager_losses.forward_fake,
 )
 define(forward)
 backward = define(
@@ -201,6 +179,7 @@ backward = define(
         f"_cross_entropy_backward(Tensor input, {_BACKWARD_ARGUMENTS}) -> Tensor",
         partial(plan_backward, False),
         reference=eager_losses.backward,
+        fake=lambda x, *_: eager_losses.empty_gradient(x),
     )
 )
 backward_in_place = define(

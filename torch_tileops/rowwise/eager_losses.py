@@ -62,6 +62,15 @@ def forward(
     return loss, statistics.contiguous(), share.sum() if reduction == "mean" else None
 
 
+def forward_fake(x: Tensor, target: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    *_, reduction, _, _, out_dtype = args
+    return (
+        x.new_empty(target.shape if reduction == "none" else (), dtype=out_dtype or x.dtype),
+        x.new_empty((len(STATISTICS), *target.shape), dtype=torch.float32),
+        x.new_empty((), dtype=torch.float32) if reduction == "mean" else None,
+    )
+
+
 def backward(
     x: Tensor,
     grad: Tensor,
@@ -84,8 +93,11 @@ def backward(
     ]
     if softcap is not None:
         dx = dx * (1 - (logits / softcap).square())
-    result = x.new_empty_strided(x.shape, gradient_strides(x.shape, x.stride()))
-    return result.copy_(dx.movedim(-1, dim))
+    return empty_gradient(x).copy_(dx.movedim(-1, dim))
+
+
+def empty_gradient(x: Tensor) -> Tensor:
+    return x.new_empty_strided(x.shape, gradient_strides(x.shape, x.stride()))
 
 
 def backward_in_place(x: Tensor, *args: Any) -> None:

@@ -6,12 +6,20 @@ optional operand or number that the call lacks is not among them.
 """
 
 import math
-from typing import ClassVar
 
 import torch
 from cutlass import Float32, Int32, cute
 
-from ..primitives.arithmetic import LOG2_E, fast_exp, maximum, minimum, select
+from ..primitives.arithmetic import (
+    LOG2_E,
+    approximate,
+    fast_divide,
+    fast_exp,
+    fma,
+    maximum,
+    minimum,
+    select,
+)
 from ..primitives.convert import ELEMENT_TYPES, pack, unpack
 from ..primitives.ptx import Value, instruction
 from ..reductions.traits import AbsMaxOps, AMaxOps, LogSumExpOps, State, SumOps, Trait, VarMeanOps
@@ -25,7 +33,6 @@ FLOAT32 = torch.finfo(torch.float32)
 class Formula:
     trait: Trait | None = None
     """Combines the states of the warps that share a row. None if nothing is reduced."""
-    folds_columns: ClassVar[bool] = False
 
     def __init__(self, config: Config) -> None:
         self.dtypes = {operand.name: operand.dtype for operand in config.operands}
@@ -117,9 +124,7 @@ def _affine(e: Values, value: Value) -> Value:
 
 
 def _rstd(row: Values, squares: Value) -> Value:
-    return instruction(
-        "rsqrt.approx.f32", Float32, squares * row["per_column"] + Float32(row["eps"])
-    )
+    return approximate("rsqrt", squares * row["per_column"] + Float32(row["eps"]))
 
 
 class RmsNorm(Formula):
@@ -148,6 +153,20 @@ class RmsNorm(Formula):
 class LayerNorm(Formula):
     trait = VarMeanOps()
 
+    def fold(self, share: Share) -> State:
+        # Two passes over the registers are cheaper than merging a mean for each vector.
+        total, count = share.reduce(SumsOps(2), lambda e: (e["x"], Float32(1)))
+        inverse = fast_divide(Float32(1), maximum(count, Float32(1)))
+        pivot = total * inverse
+
+        def moments(e: Values) -> State:
+            offset = e["x"] - pivot
+            return offset, offset * offset
+
+        offsets, squares = share.reduce(SumsOps(2), moments)
+        shift = offsets * inverse
+        return count, pivot, shift, maximum(squares - shift * offsets, Float32(0))
+
     def finish(self, row: Values, state: State) -> Values:
         _, large, small, squares = state
         return {"mean": large + small, "rstd": _rstd(row, squares)}
@@ -158,8 +177,6 @@ class LayerNorm(Formula):
 
 class NormBackward(Formula):
     """Of `layer_norm` if the rows have a mean, and otherwise of `rms_norm`."""
-
-    folds_columns = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -203,8 +220,6 @@ class CrossEntropy(Formula):
 
     A target that is out of range gets a NaN weight, which reaches the loss and the gradient.
     """
-
-    folds_columns = True
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -282,8 +297,7 @@ class Quantize(Formula):
     def apply(self, e: Values) -> Values:
         # One correction makes it the rounded quotient. Exact ties are common in 16-bit data.
         guess = e["x"] * e["inverse"]
-        remainder = instruction("fma.rn.f32", Float32, -guess, e["divisor"], e["x"])
-        quotient = instruction("fma.rn.f32", Float32, remainder, e["inverse"], guess)
+        quotient = fma(fma(-guess, e["divisor"], e["x"]), e["inverse"], guess)
         if self.dtypes["y"] == torch.int8:
             return {"y": instruction("cvt.rni.s32.f32", Int32, quotient)}
         return {"y": quotient}

@@ -68,7 +68,7 @@ class Thread:
     def run(self) -> None:
         follow_previous_kernel(self.arch)
         loaded = self.load_row(self.first_row, self.first_cursors)
-        columns = self.load_columns() if self.formula.folds_columns or EARLY(self.config) else None
+        columns = self.load_columns() if self.config.early else {}
         if self.formula.trait:
             self.combiner.await_cluster()
         if self.config.named(SUM):
@@ -83,8 +83,14 @@ class Thread:
         def step(carried: Any) -> Any:
             turn, current, sums = carried
             row = self.first_row + turn * stride
-            upcoming = self.load_row(row + stride, self.cursors(row + stride))
+            ahead, distance = self.config.tune
+            if ahead:
+                upcoming = self.load_row(row + stride, self.cursors(row + stride))
+            if distance:
+                self.prefetch(row + distance * stride)
             sums = self.process(row, self.cursors(row), Loaded(*current), columns, sums, turn)
+            if not ahead:
+                upcoming = self.load_row(row + stride, self.cursors(row + stride))
             return turn + 1, tuple(upcoming), sums
 
         def more(carried: Any) -> Value:
@@ -100,21 +106,18 @@ class Thread:
         p, config, formula = self.p, self.config, self.formula
         pieces, known = self.pieces_of(row), self.known(cursors, loaded)
         words = {o.name: w for o, w in zip(config.named(INPUT), loaded.inputs, strict=True)}
+        share = partial(Share, config, pieces, words | columns, p.layout.lanes)
         is_first = (self.lane == 0) & (row < p.rows)
 
-        def share(row_values: Values, columns: Any) -> Share:
-            return Share(config, pieces, words | (columns or {}), row_values, p.layout.lanes)
-
         def finish(state: State, sums: Sums) -> Sums:
-            late = self.load_columns() if columns is None else columns
             values = known | formula.finish(known, state)
             when(is_first & (self.part == 0), lambda: self.store_statistics(row, values))
-            return self.apply(share(values, late), cursors, sums) if config.named(OUTPUT) else sums
+            return self.apply(share(values), cursors, sums) if config.named(OUTPUT) else sums
 
         if not formula.trait:
             return finish((), sums)
         state = formula.trait.identity()
-        fold = partial(formula.fold, share(known, columns))
+        fold = partial(formula.fold, share(known))
         state = replace_if(p.phase != contract.FINISH, state, lambda _: fold())
         state = self.combiner.combine(self.combiner.load_parts(row, state), turn)
         is_partial = p.phase == contract.FOLD
@@ -124,7 +127,9 @@ class Thread:
 
     def apply(self, share: Share, cursors: Values, sums: Sums) -> Sums:
         def one(index: int, before: list[list[Value]]) -> list[list[Value]]:
-            results = [self.formula.apply(element) for element in share.elements(index)]
+            late = [] if self.config.early else self.config.named(COLUMN)
+            words = {o.name: load(self.column(o), share.pieces[index]) for o in late}
+            results = [self.formula.apply(element) for element in share.elements(index, **words)]
             for output in self.config.named(OUTPUT):
                 store(cursors[output.name], share.pieces[index], [r[output.name] for r in results])
             return [
@@ -234,6 +239,26 @@ class Thread:
             ],
         )
 
+    def prefetch(self, row: Value) -> None:
+        from ..primitives.ptx import inline
+
+        cursors = self.cursors(row)
+        for operand in self.config.named(INPUT):
+            for piece in self.pieces_of(row)[: self.config.pieces]:
+                inline(
+                    "@$1 prefetch.global.L2 [$0];",
+                    [],
+                    [cursors[operand.name].at(piece.column), piece.present],
+                    pure=False,
+                )
+        for operand in self.config.named(SCALAR):
+            inline(
+                "@$1 prefetch.global.L2 [$0];",
+                [],
+                [cursors[operand.name].address, row < self.p.rows],
+                pure=False,
+            )
+
     def load_columns(self) -> dict[str, list[Words]]:
         return {
             o.name: [load(self.column(o), p) for p in self.pieces]
@@ -259,10 +284,6 @@ class Thread:
             start, size = self.views[operand].address, operand.dtype.itemsize
             words = pack([values[operand.name]], ELEMENT_TYPES[operand.dtype])
             store_global(start + Int64(row) * size, words, 8 * size, start != 0)
-
-
-def EARLY(config: Config) -> bool:
-    return "late" not in config.numbers
 
 
 def _divide(a: Value, b: Value) -> Value:

@@ -18,19 +18,22 @@ from ..runtime.plan import Decline, Plan, ceil_div
 from ..runtime.registry import define
 from . import cross_entropy, eager_losses
 from .common import autocasts, eager_gradients
-from .planner import RowCall
+from .planner import FLOATS, RowCall
 from .tiling import ROUTES
 
 MIN_CHUNK, MAX_CHUNK = 1024, 4096
-"""Tokens. Each chunk reads and writes the weight's float32 gradient, which the product hides from
-about 1024 tokens on. Up to the input's width, the logits take no more memory than the weight."""
+"""Tokens. Every chunk reads and writes the weight's float32 gradient, which on an H100 takes as
+long as that chunk's product with 1024 tokens."""
 PITCH = 64
 """Rows of logits start at multiples of this many elements, whatever the vocabulary."""
+ALIGNED_CLASSES = 8
+"""With a number of classes that is no multiple of this, cuBLAS is six times slower."""
 
 
 def chunk_size(tokens: int, features: int) -> int:
-    """Equal chunks, rounded up to whole tiles of the products."""
-    chunks = max(ceil_div(tokens, min(max(features, MIN_CHUNK), MAX_CHUNK)), 1)
+    """Equal chunks of whole tiles: a quarter of the logits, or as much memory as the weight."""
+    most = min(max(features, tokens // 4, MIN_CHUNK), MAX_CHUNK)
+    chunks = max(ceil_div(tokens, most), 1)
     return min(128 * ceil_div(tokens, 128 * chunks), tokens) or 1
 
 
@@ -96,7 +99,8 @@ def _chunked(
 ) -> tuple[Tensor | None, ...]:
     """The loss, its divisor, and the `wanted` gradients of the sum of the tokens' losses.
 
-    Dividing a gradient only at the end keeps it out of the range where float16 underflows.
+    Dividing a gradient only at the end keeps it out of the range where float16 underflows. Sums
+    over the tokens stay in float32 until then.
     """
     shape, x, targets = x.shape, torch.atleast_2d(x), target.reshape(-1)
     tokens, size = len(x), chunk_size(*x.shape)
@@ -111,10 +115,7 @@ def _chunked(
     for start in range(0, max(tokens, 1), size):
         rows = slice(start, start + size)
         logits = buffer[: len(x[rows])]
-        if linear_bias is None:
-            torch.mm(x[rows], linear_weight.T, out=logits)
-        else:
-            torch.addmm(linear_bias, x[rows], linear_weight.T, out=logits)
+        _project(logits, x[rows], linear_weight, linear_bias)
         options = None, ignored, None, "none", smoothing, softcap, torch.float32
         _, statistics, _ = cross_entropy.forward.call(logits, targets[rows], weight, *options)
         per_token.append(statistics[:2])
@@ -131,13 +132,12 @@ def _chunked(
                 softcap,
             )
         if dx is not None:
-            torch.mm(logits, linear_weight, out=dx[rows])
+            _project_back(dx[rows], logits, linear_weight)
         if wanted[1]:
-            dweight = logits.T @ x if tokens <= size else _accumulate(dweight, logits.T, x[rows])
+            dweight = _accumulate(dweight, logits.T, x[rows])
         if wanted[2]:
             part = logits.sum(0, dtype=torch.float32)
             dbias = part if dbias is None else dbias.add_(part)
-    del buffer, logits  # Their memory serves for the rounded gradient.
 
     losses, shares = torch.cat(per_token, 1)
     divisor = shares.sum() if reduction == "mean" else shares.new_ones(())
@@ -146,9 +146,28 @@ def _chunked(
         loss.to(out_dtype or x.dtype, copy=True),
         divisor,
         None if dx is None else dx.view(shape),
-        None if dweight is None else dweight.to(x.dtype),
+        dweight,
         dbias,
     )
+
+
+def _class_ranges(classes: int) -> list[slice]:
+    """The few classes past the last aligned number, and the others."""
+    aligned = classes - classes % ALIGNED_CLASSES
+    return [slice(*ends) for ends in ((aligned, classes), (0, aligned)) if ends[0] < ends[1]]
+
+
+def _project(logits: Tensor, x: Tensor, linear_weight: Tensor, bias: Tensor | None) -> None:
+    for part in _class_ranges(len(linear_weight)):
+        if bias is None:
+            torch.mm(x, linear_weight[part].T, out=logits[:, part])
+        else:
+            torch.addmm(bias[part], x, linear_weight[part].T, out=logits[:, part])
+
+
+def _project_back(dx: Tensor, dlogits: Tensor, linear_weight: Tensor) -> None:
+    for i, part in enumerate(_class_ranges(len(linear_weight))):
+        dx.addmm_(dlogits[:, part], linear_weight[part], beta=min(i, 1))
 
 
 def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
@@ -171,18 +190,22 @@ def _chunked_fake(x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any) 
         x.new_empty(target.shape if reduction == "none" else (), dtype=out_dtype or x.dtype),
         x.new_empty((), dtype=torch.float32),
         x.new_empty(x.shape) if wanted[0] else None,
-        x.new_empty(linear_weight.shape) if wanted[1] else None,
+        x.new_empty(linear_weight.shape, dtype=torch.float32) if wanted[1] else None,
         x.new_empty(linear_weight.shape[0], dtype=torch.float32) if wanted[2] else None,
     )
 
 
-def _plan_rescale(target: Target, x: Geometry, factor: Geometry) -> Plan | Decline:
+def _plan_rescale(
+    target: Target, x: Geometry, factor: Geometry, dtype: torch.dtype
+) -> Plan | Decline:
     if not isinstance(factor, Geometry) or factor.shape or factor.dtype != torch.float32:
         return Decline("the factor is not one float32 on the GPU")
+    if dtype not in FLOATS:
+        return Decline(f"the result is {dtype}, not float16, bfloat16 or float32")
     call = RowCall("rescale", "Rescale", x.shape, max(len(x.shape) - 1, 0), len(x.shape))
     call.read("x", x)
     call.read_scalars("factor", factor.dtype, factor.address, ())
-    call.write("y", x.dtype)
+    call.write("y", dtype)
     return call.plan(target, 1, reduces=False)
 
 
@@ -204,10 +227,10 @@ _chunks = define(
 )
 _rescale = define(
     Op(
-        "_rescale(Tensor input, Tensor factor) -> Tensor",
+        "_rescale(Tensor input, Tensor factor, ScalarType dtype) -> Tensor",
         _plan_rescale,
         ROUTES,
-        reference=lambda x, factor: (x.float() * factor).to(x.dtype).contiguous(),
+        reference=lambda x, factor, dtype: (x.float() * factor).to(dtype).contiguous(),
     )
 )
 
@@ -240,7 +263,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     else:
         # If every target is ignored, the loss is NaN but the gradients are zero.
         factor = grad.float() / torch.where(divisor == 0, 1, divisor)
-        grads = [None if g is None else _rescale(g, factor) for g in grads]
+        grads = [None if g is None else _rescale(g, factor, x.dtype) for g in grads]
     return grads[0], grads[1], None, grads[2]
 
 

@@ -104,7 +104,7 @@ def plan_backward(
     call.write("dx", x.dtype)
     call.sum_columns("dweight", dweight_dtype)
     call.sum_columns("dbias", dbias_dtype)
-    return call.plan(target, 3)
+    return call.plan(target, 3, folds_columns=True)
 
 
 def _read_weight(call: RowCall, weight: Geometry | None, offset: float) -> None:

@@ -6,8 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..reductions import contract as reductions
-from ..reductions.planner import Reduction, plan_reduction
 from ..runtime.geometry import Geometry, Target, contiguous_strides
 from ..runtime.plan import (
     Buffer,
@@ -16,12 +14,10 @@ from ..runtime.plan import (
     Launch,
     Plan,
     Reference,
-    Source,
     buffer_address,
     float32_bits,
     scratch_bytes,
 )
-from ..runtime.wire import flatten
 from . import tiling
 from .contract import (
     ALIGNED,
@@ -36,7 +32,6 @@ from .contract import (
     STATISTIC,
     STRIDED,
     SUM,
-    TABLE,
     VECTOR_BYTES,
     WHOLE,
     Config,
@@ -45,6 +40,7 @@ from .contract import (
     Params,
     View,
 )
+from .totals import plan_totals
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_COUNT = 2**30
@@ -54,6 +50,7 @@ STATE_BYTES = 16
 MIN_PEELED_VECTORS = 8
 """In a shorter row, the head and the tail cost more than scalar accesses do."""
 SCALAR_TILE = 8
+TUNE = [(1, 0)]
 DATA_WORDS = 32
 """Registers for a thread's operands: half of what it may have."""
 
@@ -84,7 +81,7 @@ class RowCall:
         self.buffers: list[Buffer | None] = []
         self.numbers: dict[str, Any] = {"per_column": float32_bits(1 / max(self.width, 1))}
         self._uses: list[Use] = []
-        self._sums: list[tuple[str, int, torch.dtype]] = []
+        self._sums: dict[str, tuple[Reference, torch.dtype]] = {}
         self._decline: Decline | None = None
 
     def read(self, name: str, x: Geometry | None) -> None:
@@ -92,10 +89,9 @@ class RowCall:
             assert x
             self._add_rows(name, INPUT, x.dtype, x.address, _start(x), x.strides)
 
-    def read_columns(self, name: str, x: Geometry | None, *, at_every_column: bool = True) -> None:
+    def read_columns(self, name: str, x: Geometry | None, role: str = COLUMN) -> None:
         if self._accepts(name, x, self.row_shape):
             assert x
-            role = COLUMN if at_every_column else TABLE
             self._uses.append(Use(name, role, x.dtype, x.address, _start(x), self._step(x.strides)))
 
     def read_scalars(
@@ -130,9 +126,11 @@ class RowCall:
         if dtype is None:
             self.skip()
         else:
-            self._sums.append((name, self.allocate(self.row_shape, dtype).index, dtype))
+            self._sums[name] = self.allocate(self.row_shape, dtype), dtype
 
-    def plan(self, target: Target, results: int, *, reduces: bool = True) -> Plan | Decline:
+    def plan(
+        self, target: Target, results: int, *, reduces: bool = True, folds_columns: bool = False
+    ) -> Plan | Decline:
         """The first `results` buffers are returned, and the others are scratch."""
         if self._decline:
             return self._decline
@@ -140,14 +138,15 @@ class RowCall:
             return Decline(f"there are more than {MAX_COUNT} rows or columns")
         launches: list[Launch] = []
         route, teams = target.route or "resident", 0
-        partial_sums = len(self.buffers)
+        planes = buffer_address(len(self.buffers))  # The next to be allocated.
         if self.rows and self.width:
-            found = self._row_launches(target, reduces)
+            found = self._row_launches(target, reduces, folds_columns)
             if isinstance(found, Decline):
                 return found
             route, launches, teams = found
-        for i, (_, result, dtype) in enumerate(self._sums):
-            launches += self._add_up(target, partial_sums + i, teams, result, dtype)
+        if self._sums and self.width:
+            sums, parts = list(self._sums.values()), (planes if teams else 0, teams, self.width)
+            launches += plan_totals(target.gpu, self.name, "SumsOps", sums, *parts, self.allocate)
         scratch = tuple([buffer for buffer in self.buffers[results:] if buffer])
         return Plan(route, tuple(self.buffers[:results]), tuple(launches), scratch)
 
@@ -184,7 +183,7 @@ class RowCall:
         return steps[0]
 
     def _row_launches(
-        self, target: Target, reduces: bool
+        self, target: Target, reduces: bool, folds_columns: bool
     ) -> tuple[str, list[Launch], int] | Decline:
         with_rows = [use for use in self._uses if use.role in (INPUT, OUTPUT, SCALAR)]
         sizes, coalesced = _coalesce(self.outer_shape, [use.strides for use in with_rows])
@@ -193,16 +192,21 @@ class RowCall:
         strides = {use.name: own for use, own in zip(with_rows, coalesced, strict=True)}
         vector, peeled, accesses = self._variant(strides)
 
-        operands, views, words = [], [], 0
+        operands, views, words = [], [], {INPUT: 0, COLUMN: 0}
         for use in self._uses:
             size, access = use.dtype.itemsize, accesses.get(use.name, ALIGNED)
             operands.append(Operand(use.name, use.role, use.dtype, access))
             own = strides.get(use.name)
             in_bytes = () if own is None else (*[s * size for s in own], 0, 0, 0)[:OUTER_AXES]
             views.append(View(use.address, use.step * size, in_bytes))
-            words += vector * size // 4 if use.role in (INPUT, COLUMN) else 0
+            if use.role in words:
+                # Until it is cut out, a shifted vector takes the registers of two.
+                words[use.role] += max(vector * size // 4, 1) << (access == SHIFTED)
 
-        tiles = tuple([tile for tile in tiling.TILES if tile == 1 or tile * words <= DATA_WORDS])
+        held = words[INPUT] + words[COLUMN] * folds_columns
+        tiles = tuple([tile for tile in tiling.TILES if tile * held <= DATA_WORDS])
+        if self._sums or not tiles:
+            tiles = tiling.TILES[:1]
         maps = any(use.role == OUTPUT for use in with_rows)
         work = tiling.Work(
             self.rows,
@@ -217,11 +221,17 @@ class RowCall:
         if isinstance(chosen, Decline):
             return chosen
         route, pieces, layout = chosen
-        for name, _, _ in self._sums:
-            operands.append(Operand(name, SUM, torch.float32))
-            views.append(View(self.allocate((layout.teams, self.width), torch.float32), 4))
+        if self._sums:
+            planes = self.allocate((len(self._sums), layout.teams, self.width), torch.float32)
+            for i, name in enumerate(self._sums):
+                operands.append(Operand(name, SUM, torch.float32))
+                views.append(View(planes + 4 * i * layout.teams * self.width, 4))
 
-        config = Config(self.formula, tuple(operands), tuple(self.numbers), vector, pieces, peeled)
+        early = folds_columns or pieces * sum(words.values()) <= DATA_WORDS
+        numbers = tuple(self.numbers)
+        config = Config(
+            self.formula, tuple(operands), numbers, vector, pieces, peeled, early, TUNE[0]
+        )
         kernel = KernelSpec(f"{self.name}_rows", f"{__package__}.kernel_rows", config)
         minor = (*sizes, 1, 1)[: OUTER_AXES - 1]
         fixed = tuple(views), tuple(self.numbers.values()), self.rows, self.width, minor
@@ -260,25 +270,6 @@ class RowCall:
                 block = min(vector, VECTOR_BYTES // use.dtype.itemsize)
                 accesses[use.name] = SHIFTED if lag % block else ALIGNED
         return vector, peeled, accesses
-
-    def _add_up(
-        self, target: Target, partial_sums: int, teams: int, result: int, dtype: torch.dtype
-    ) -> Sequence[Launch]:
-        """The column reduction of the teams' sums, with its buffers renumbered as ours."""
-        config = reductions.Config("SumOps", torch.float32, torch.float32, (dtype,))
-        matrix = Geometry((teams, self.width), (self.width, 1), torch.float32)
-        what = Reduction(self.name, config, state_bytes=4)
-        plan = plan_reduction(Target(target.gpu, route="column"), what, matrix, (0,), False)
-        assert isinstance(plan, Plan)
-        params = flatten(tuple([launch.params for launch in plan.launches]))
-        for reference in {id(p): p for p in params if isinstance(p, Reference)}.values():
-            if reference.source == Source.ARGUMENT_ADDRESS:
-                reference.index = partial_sums if teams else result  # No rows: nothing is read.
-            else:
-                reference.index += len(self.buffers) - 1 if reference.index else result
-            reference.source = Source.BUFFER_ADDRESS
-        self.buffers += plan.scratch
-        return plan.launches
 
 
 def _start(x: Geometry) -> int:

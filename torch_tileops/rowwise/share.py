@@ -94,18 +94,20 @@ class Share:
         config: Config,
         pieces: Sequence[Piece],
         words: Mapping[str, Sequence[Words]],
-        row: Values,
         lanes: Value,
+        row: Values,
     ) -> None:
         self.pieces, self.row = pieces, row
         self._words, self._lanes = words, minimum(lanes, Int32(WARP))
         self._types = {operand.name: ELEMENT_TYPES[operand.dtype] for operand in config.operands}
 
-    def elements(self, index: int) -> list[Values]:
+    def elements(self, index: int, **further: Words) -> list[Values]:
+        """Those of one piece, with the `further` operands that were loaded for it."""
         column, count, _ = self.pieces[index]
         elements = [self.row | {"start": column, "place": k} for k in range(count)]
-        for name, words in self._words.items():
-            values = unpack(words[index], self._types[name], count)
+        held = {name: words[index] for name, words in self._words.items()}
+        for name, words in (held | further).items():
+            values = unpack(words, self._types[name], count)
             for element, value in zip(elements, values, strict=True):
                 element[name] = value
         return elements

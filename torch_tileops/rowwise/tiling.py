@@ -1,20 +1,26 @@
-"""How rows are dealt to threads, CTAs and clusters."""
+"""How rows are dealt to threads, CTAs and clusters. The measurements are from an H100."""
 
 from typing import NamedTuple
 
+from ..reductions.tiling import WARP
 from ..runtime.geometry import Gpu
 from ..runtime.plan import Decline, ceil_div, ceil_power_of_two
 from .contract import LOOP_THREADS, MAX_THREADS, Layout
 
 ROUTES = ("resident", "cluster", "split")
 
-WARP = 32
-TILES = (1, 2, 4, 8)
-"""The vectors per thread that kernels exist for."""
+TILES = (2, 4, 8)
+"""The vectors per thread that kernels exist for. With one, indexing costs 10% or more."""
 USUAL_TILE = 4
+"""As fast as any where a row fits a small CTA. Eight pay when CTAs have to wait for each other."""
 BLOCK = 128
-PART_THREADS = 256
-RESIDENT_THREADS = 512
+"""Threads of a CTA of short rows, and of a cluster's. 64 and 256 are within 1%."""
+SPLIT_THREADS = 256
+"""Of a CTA on the split route. Twice as many cost up to 20%."""
+ROOMY_THREADS = 512
+"""In a larger CTA, no second one fits beside it to load while this one computes."""
+MIN_LANES = 4
+"""A short row is read in runs of 64 bytes where it can be. Single vectors take a third longer."""
 LINE = 8
 """Vectors in a cache line. CTAs share a row at multiples of it."""
 MAX_PARTS = 4096
@@ -32,6 +38,13 @@ class Work(NamedTuple):
     maps: bool
     sums_columns: bool
 
+    @property
+    def max_lanes(self) -> int:
+        return LOOP_THREADS if self.sums_columns else MAX_THREADS
+
+    def tile(self, wanted: int) -> int:
+        return max([tile for tile in self.tiles if tile <= wanted] or self.tiles[:1])
+
 
 class Tiling(NamedTuple):
     route: str
@@ -40,55 +53,50 @@ class Tiling(NamedTuple):
 
 
 def choose(gpu: Gpu, work: Work, route: str | None) -> Tiling | Decline:
-    most = LOOP_THREADS if work.sums_columns else MAX_THREADS
-    capacity = most * work.tiles[-1]
-    if route is None:
-        route = _best_route(gpu, work, capacity)
+    capacity = work.max_lanes * work.tiles[-1]
+    # Small problems are bound by latency, which more threads with fewer loads each shorten.
+    is_small = work.rows * work.vectors <= 2 * gpu.threads
+    route = route or _best_route(gpu, work, capacity, is_small)
     if route == "resident":
         if work.vectors > capacity:
             return Decline("a row is too long for one CTA")
-        return _deal(gpu, work, route, 1)
+        return _deal(gpu, work, route, work.tile(USUAL_TILE), 1)
 
-    pieces = _usual_tile(gpu, work)
+    tile = work.tile(USUAL_TILE if is_small or not work.reduces else TILES[-1])
     if route == "cluster":
         if gpu.max_cluster == 1 or work.vectors > capacity * gpu.max_cluster:
             return Decline("the GPU has no cluster that is large enough for a row")
-        splits = ceil_power_of_two(ceil_div(work.vectors, PART_THREADS * pieces))
-        return _deal(gpu, work, route, min(max(splits, 2), gpu.max_cluster))
-    splits = max(ceil_div(work.vectors, PART_THREADS * pieces), 2)
+        threads = LOOP_THREADS if work.sums_columns else BLOCK
+        splits = ceil_power_of_two(ceil_div(work.vectors, threads * tile))
+        return _deal(gpu, work, route, tile, min(max(splits, 2), gpu.max_cluster))
+    splits = max(ceil_div(work.vectors, SPLIT_THREADS * tile), 2)
     if work.reduces and splits > MAX_PARTS:
         return Decline("the rows are too long")
-    return _deal(gpu, work, route, splits)
+    return _deal(gpu, work, route, tile, splits)
 
 
-def _best_route(gpu: Gpu, work: Work, capacity: int) -> str:
-    if work.vectors <= RESIDENT_THREADS * work.tiles[-1] and work.reduces:
+def _best_route(gpu: Gpu, work: Work, capacity: int, is_small: bool) -> str:
+    usual, has_few_rows = work.tile(USUAL_TILE), 2 * work.rows < gpu.sms
+    threads = SPLIT_THREADS if has_few_rows or not work.reduces else ROOMY_THREADS
+    if work.vectors <= (capacity if work.sums_columns else threads * usual):
         return "resident"
-    if not work.reduces:
-        return "resident" if work.vectors <= PART_THREADS * _usual_tile(gpu, work) else "split"
-    if not work.maps:
+    # Without an output to map, the split route too reads a row once, and no CTA waits.
+    if not work.reduces or not (work.maps or is_small):
         return "split"
     if gpu.max_cluster == 1:
-        return "resident" if work.vectors <= capacity and 2 * work.rows > gpu.sms else "split"
-    if work.vectors > capacity * gpu.max_cluster or work.rows * gpu.max_cluster < gpu.sms // 2:
-        return "split"
-    return "cluster"
+        return "resident" if work.vectors <= capacity and not has_few_rows else "split"
+    # A few clusters would leave most of the GPU idle, for longer than a second launch takes.
+    is_narrow = 2 * work.rows * gpu.max_cluster < gpu.sms
+    per_cta = ROOMY_THREADS * usual if is_narrow else capacity
+    return "cluster" if work.vectors <= per_cta * gpu.max_cluster else "split"
 
 
-def _usual_tile(gpu: Gpu, work: Work) -> int:
-    """A full GPU does best with several loads per thread, an idle one with a single load."""
-    filling = work.rows * work.vectors // (gpu.threads // 4)
-    wanted = USUAL_TILE if work.vectors <= PART_THREADS * USUAL_TILE else TILES[-1]
-    return max([tile for tile in work.tiles if tile <= min(filling, wanted)] or work.tiles[:1])
-
-
-def _deal(gpu: Gpu, work: Work, route: str, splits: int) -> Tiling:
-    most = LOOP_THREADS if work.sums_columns else MAX_THREADS
+def _deal(gpu: Gpu, work: Work, route: str, tile: int, splits: int) -> Tiling:
     span = work.vectors if splits == 1 else LINE * ceil_div(work.vectors, splits * LINE)
-    lanes = max(ceil_div(span, _usual_tile(gpu, work)), min(span, 4), work.min_lanes)
-    if splits > 1:
-        lanes = max(lanes, 2 * WARP)
-    lanes = min(whole_lanes(lanes), most)
+    if span > ROOMY_THREADS * tile:
+        tile = work.tiles[-1]
+    least = 2 * WARP if splits > 1 else max(min(span // 2, MIN_LANES), work.min_lanes)
+    lanes = whole_lanes(max(ceil_div(span, tile), least))
     pieces = next(tile for tile in work.tiles if tile * lanes >= span)
     block = LOOP_THREADS if work.sums_columns else BLOCK
     return Tiling(route, pieces, arrange(gpu, work, lanes, block, span, splits))
@@ -105,7 +113,9 @@ def arrange(gpu: Gpu, work: Work, lanes: int, block: int, span: int, splits: int
         groups = max(min(block // lanes, work.rows // gpu.sms) // per_warp, 1) * per_warp
     teams = ceil_div(work.rows, groups)
     if work.sums_columns:
-        resident = max(gpu.sms * (LOOP_THREADS // (lanes * groups)) // splits, 1)
+        # All teams should run at once, and a cluster of more than two cannot use every SM.
+        sms = gpu.sms if splits <= 2 else gpu.sms * 7 // 8
+        resident = sms * (LOOP_THREADS // (lanes * groups)) // splits
         # A group's rows are `teams * groups` apart, and must share an alignment.
         multiple = work.min_lanes // min(groups & -groups, work.min_lanes)
         teams = min(teams, max(resident // multiple, 1) * multiple)

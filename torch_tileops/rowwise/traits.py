@@ -26,9 +26,6 @@ class SumsOps(Trait):
 class WeightedMeanOps(SumsOps):
     """The state is the sum of weighted terms and the sum of the weights."""
 
-    def __init__(self) -> None:
-        super().__init__(2)
-
     def finish(self, state: State) -> tuple[Value, ...]:
         return state[0] / state[1], state[1]
 
