@@ -1,5 +1,6 @@
 import torch
 
+import torch_tileops as tileops
 from support import FLOATS
 from support.opinfo import Entry
 
@@ -30,10 +31,10 @@ def eager_copy(dst, src, mask=None):
 class CopyEntry(Entry):
     """Writes to a copy of `dst`, so that the checks can treat it as any other op."""
 
-    @property
-    def ours(self):
-        copy_ = super().ours
-        return lambda dst, *args: copy_(dst.clone(), *args)
+    op = staticmethod(tileops.copy_)
+
+    def ours(self, dst, *args):
+        return self.op(dst.clone(), *args)
 
 
 ENTRIES = [

@@ -1,1 +1,302 @@
-__all__: list[str] = []
+"""`tileops.NAME` for each elementwise op, with the arguments of its PyTorch namesake.
+
+A call with `out=` or `inplace=` is left to eager.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..runtime.dispatch import run_declined
+from . import ops as ops
+from .fusion import pointwise
+from .operations import check_floating
+
+__all__ = [
+    "add",
+    "cos",
+    "div",
+    "eq",
+    "exp",
+    "fast_cos",
+    "fast_exp",
+    "fast_exp10",
+    "fast_log",
+    "fast_log2",
+    "fast_log10",
+    "fast_sin",
+    "fast_tan",
+    "ge",
+    "geglu",
+    "gelu",
+    "gt",
+    "le",
+    "log",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "lt",
+    "mul",
+    "ne",
+    "pointwise",
+    "rsqrt",
+    "sigmoid",
+    "silu",
+    "sin",
+    "sqrt",
+    "sub",
+    "swiglu",
+    "tanh",
+    "where",
+]
+
+Operand = Tensor | float
+Out = Tensor | None
+NUMBERS = (int, float, complex)
+
+_ops = torch.ops.tileops
+
+
+def _in_eager(name: str, reason: str, *args: Any, **kwargs: Any) -> Any:
+    return run_declined(name, reason, lambda: getattr(torch, name)(*args, **kwargs))
+
+
+def _into(name: str, *args: Any, **kwargs: Any) -> Any:
+    return _in_eager(name, "out= is not served", *args, **kwargs)
+
+
+def _fast(name: str, overload: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    if is_dynamo_compiling():  # Raised by the op itself, the error would reach the user wrapped.
+        check_floating(name, x)
+    return overload(x)
+
+
+def fast_exp(input: Tensor) -> Tensor:
+    """`torch.exp`, on approximate instructions."""
+    return _fast("fast_exp", _ops.fast_exp.default, input)
+
+
+def fast_exp10(input: Tensor) -> Tensor:
+    """`10 ** input`, on approximate instructions."""
+    return _fast("fast_exp10", _ops.fast_exp10.default, input)
+
+
+def fast_log(input: Tensor) -> Tensor:
+    """`torch.log`, on approximate instructions."""
+    return _fast("fast_log", _ops.fast_log.default, input)
+
+
+def fast_log2(input: Tensor) -> Tensor:
+    """`torch.log2`, on approximate instructions."""
+    return _fast("fast_log2", _ops.fast_log2.default, input)
+
+
+def fast_log10(input: Tensor) -> Tensor:
+    """`torch.log10`, on approximate instructions."""
+    return _fast("fast_log10", _ops.fast_log10.default, input)
+
+
+def fast_sin(input: Tensor) -> Tensor:
+    """`torch.sin`, on approximate instructions."""
+    return _fast("fast_sin", _ops.fast_sin.default, input)
+
+
+def fast_cos(input: Tensor) -> Tensor:
+    """`torch.cos`, on approximate instructions."""
+    return _fast("fast_cos", _ops.fast_cos.default, input)
+
+
+def fast_tan(input: Tensor) -> Tensor:
+    """`torch.tan`, on approximate instructions."""
+    return _fast("fast_tan", _ops.fast_tan.default, input)
+
+
+def exp(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.exp`."""
+    return _ops.exp.default(input) if out is None else _into("exp", input, out=out)
+
+
+def log(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.log`."""
+    return _ops.log.default(input) if out is None else _into("log", input, out=out)
+
+
+def sqrt(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.sqrt`."""
+    return _ops.sqrt.default(input) if out is None else _into("sqrt", input, out=out)
+
+
+def rsqrt(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.rsqrt`."""
+    return _ops.rsqrt.default(input) if out is None else _into("rsqrt", input, out=out)
+
+
+def sin(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.sin`."""
+    return _ops.sin.default(input) if out is None else _into("sin", input, out=out)
+
+
+def cos(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.cos`."""
+    return _ops.cos.default(input) if out is None else _into("cos", input, out=out)
+
+
+def tanh(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.tanh`."""
+    return _ops.tanh.default(input) if out is None else _into("tanh", input, out=out)
+
+
+def sigmoid(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.sigmoid`."""
+    return _ops.sigmoid.default(input) if out is None else _into("sigmoid", input, out=out)
+
+
+def logical_not(input: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.logical_not`."""
+    return _ops.logical_not.default(input) if out is None else _into("logical_not", input, out=out)
+
+
+def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`F.silu`."""
+    if inplace:
+        return run_declined(
+            "silu", "inplace= is not served", lambda: torch.nn.functional.silu(input, True)
+        )
+    return _ops.silu.default(input)
+
+
+def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """`F.gelu`."""
+    return _ops.gelu.default(input, approximate=approximate)
+
+
+def swiglu(a: Tensor, b: Tensor) -> Tensor:
+    """`F.silu(a) * b`."""
+    return _ops.swiglu.default(a, b)
+
+
+def geglu(a: Tensor, b: Tensor, approximate: str = "none") -> Tensor:
+    """`F.gelu(a, approximate=approximate) * b`."""
+    return _ops.geglu.default(a, b, approximate=approximate)
+
+
+def _overload(
+    op: Any, input: Operand, other: Operand, names: tuple[str, str] = ("Tensor", "Scalar")
+) -> Any:
+    """Naming the overload saves the microseconds that it takes PyTorch to try them in turn."""
+    if isinstance(other, Tensor):
+        return getattr(op, names[0]) if isinstance(input, Tensor) else op.ScalarSelf
+    if isinstance(input, NUMBERS) and isinstance(other, NUMBERS):
+        return partial(_in_eager, op.__name__, "neither operand is a tensor")
+    return getattr(op, names[1])
+
+
+def add(input: Operand, other: Operand, *, alpha: float = 1, out: Out = None) -> Tensor:
+    """`torch.add`."""
+    if out is not None:
+        return _into("add", input, other, alpha=alpha, out=out)
+    return _overload(_ops.add, input, other)(input, other, alpha=alpha)
+
+
+def sub(input: Operand, other: Operand, *, alpha: float = 1, out: Out = None) -> Tensor:
+    """`torch.sub`."""
+    if out is not None:
+        return _into("sub", input, other, alpha=alpha, out=out)
+    return _overload(_ops.sub, input, other)(input, other, alpha=alpha)
+
+
+def mul(input: Operand, other: Operand, *, out: Out = None) -> Tensor:
+    """`torch.mul`."""
+    if out is not None:
+        return _into("mul", input, other, out=out)
+    return _overload(_ops.mul, input, other)(input, other)
+
+
+def div(
+    input: Operand, other: Operand, *, rounding_mode: str | None = None, out: Out = None
+) -> Tensor:
+    """`torch.div`."""
+    if out is not None:
+        return _into("div", input, other, rounding_mode=rounding_mode, out=out)
+    if rounding_mode is None:
+        return _overload(_ops.div, input, other)(input, other)
+    overload = _overload(_ops.div, input, other, ("Tensor_mode", "Scalar_mode"))
+    return overload(input, other, rounding_mode=rounding_mode)
+
+
+def lt(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
+    """`torch.lt`."""
+    if out is not None:
+        return _into("lt", input, other, out=out)
+    return (_ops.lt.Tensor if isinstance(other, Tensor) else _ops.lt.Scalar)(input, other)
+
+
+def le(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
+    """`torch.le`."""
+    if out is not None:
+        return _into("le", input, other, out=out)
+    return (_ops.le.Tensor if isinstance(other, Tensor) else _ops.le.Scalar)(input, other)
+
+
+def gt(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
+    """`torch.gt`."""
+    if out is not None:
+        return _into("gt", input, other, out=out)
+    return (_ops.gt.Tensor if isinstance(other, Tensor) else _ops.gt.Scalar)(input, other)
+
+
+def ge(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
+    """`torch.ge`."""
+    if out is not None:
+        return _into("ge", input, other, out=out)
+    return (_ops.ge.Tensor if isinstance(other, Tensor) else _ops.ge.Scalar)(input, other)
+
+
+def eq(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
+    """`torch.eq`."""
+    if out is not None:
+        return _into("eq", input, other, out=out)
+    return (_ops.eq.Tensor if isinstance(other, Tensor) else _ops.eq.Scalar)(input, other)
+
+
+def ne(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
+    """`torch.ne`."""
+    if out is not None:
+        return _into("ne", input, other, out=out)
+    return (_ops.ne.Tensor if isinstance(other, Tensor) else _ops.ne.Scalar)(input, other)
+
+
+def logical_and(input: Tensor, other: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.logical_and`."""
+    if out is not None:
+        return _into("logical_and", input, other, out=out)
+    return _ops.logical_and.default(input, other)
+
+
+def logical_or(input: Tensor, other: Tensor, *, out: Out = None) -> Tensor:
+    """`torch.logical_or`."""
+    if out is not None:
+        return _into("logical_or", input, other, out=out)
+    return _ops.logical_or.default(input, other)
+
+
+def where(
+    condition: Tensor,
+    input: Operand | None = None,
+    other: Operand | None = None,
+    *,
+    out: Out = None,
+) -> Any:
+    """`torch.where`. With the condition alone it is `nonzero`, which is left to eager."""
+    if out is not None:
+        return _into("where", condition, input, other, out=out)
+    if input is None and other is None:
+        return _in_eager("where", "it is not elementwise", condition)
+    op = _ops.where
+    if isinstance(input, Tensor):
+        return (op.self if isinstance(other, Tensor) else op.ScalarOther)(condition, input, other)
+    return (op.ScalarSelf if isinstance(other, Tensor) else op.Scalar)(condition, input, other)

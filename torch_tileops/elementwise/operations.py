@@ -51,6 +51,13 @@ def _cast(x: Any, dtype: torch.dtype) -> Tensor:
     return torch.scalar_tensor(x, dtype=dtype, device="cpu")
 
 
+def _power(base: Any, exponent: Any) -> Any:
+    """With a number as its base, `torch.pow` would not follow the exponent's layout."""
+    if isinstance(exponent, Tensor) and not isinstance(base, Tensor):
+        base = _cast(base, torch.result_type(base, exponent))
+    return base**exponent
+
+
 def _autocast(x: Any) -> Any:
     return x.float() if isinstance(x, Tensor) and x.dtype in HALVES else x
 
@@ -65,7 +72,7 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
 HALVES = (torch.float16, torch.bfloat16)
 FAST: dict[str, Callable[[Tensor], Tensor]] = {
     "fast_exp": torch.exp,
-    "fast_exp10": partial(torch.pow, 10.0),
+    "fast_exp10": partial(_power, 10.0),
     "fast_log": torch.log,
     "fast_log2": torch.log2,
     "fast_log10": torch.log10,
@@ -94,7 +101,7 @@ OPERATIONS: dict[str, Operation] = {
     "div_floor": Operation(Rule.SIGNED, operator.floordiv),
     "div_trunc": Operation(Rule.SIGNED, partial(torch.div, rounding_mode="trunc")),
     "remainder": Operation(Rule.SIGNED, operator.mod),
-    "pow": Operation(Rule.SIGNED, operator.pow),
+    "pow": Operation(Rule.SIGNED, _power),
     "neg": Operation(Rule.SIGNED, operator.neg),
     "abs": Operation(Rule.SIGNED, operator.abs),
     "bitwise_and": Operation(Rule.BITWISE, operator.and_),

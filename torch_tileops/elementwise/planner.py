@@ -12,7 +12,7 @@ from .contract import Formula
 from .expression import Expression, needed_for, restricted
 from .layout import Layout, coalesce, expanded_strides, result_layout
 from .operations import data_args
-from .promotion import ARITHMETIC, FP8, Kind, Rank, Unserved, number_kind, types_of
+from .promotion import FP8, Kind, Rank, number_kind, objection, types_of
 from .routes import Job, Operand
 
 FP8_ARCH = 89
@@ -71,21 +71,12 @@ def formula_for(expression: Expression, kinds: tuple[Kind, ...], arch: int) -> F
 def _formula_for(
     expression: Expression, kinds: tuple[Kind, ...], arch: int, default: torch.dtype
 ) -> Formula | Decline:
-    try:
-        types = types_of(expression, kinds, default)
-    except Unserved as error:
-        return Decline(str(error))
-    for dtype, _, _ in types:
-        if dtype not in ARITHMETIC + FP8:
-            return Decline(f"{dtype} is not served")
-        if dtype in FP8 and arch < FP8_ARCH:
-            return Decline(f"fp8 conversions need sm_{FP8_ARCH} or later")
-    nodes = dict(enumerate(expression.nodes, expression.inputs))
-    for value, node in nodes.items():
-        if node.op == "pow" and not types[value].dtype.is_floating_point:
-            exponent = nodes.get(node.args[1])
-            if exponent is None or exponent.op != "constant" or exponent.number < 0:
-                return Decline("an integer power needs a constant exponent that is not negative")
+    types = types_of(expression, kinds, default)
+    reason = objection(expression, types)
+    if reason is not None:
+        return Decline(reason)
+    if arch < FP8_ARCH and any(kind.dtype in FP8 for kind in types):
+        return Decline(f"fp8 conversions need sm_{FP8_ARCH} or later")
     to_e4m3 = any(kind.dtype == torch.float8_e4m3fn for kind in types[expression.inputs :])
     return Formula(expression, types, saturates=to_e4m3 and _eager_saturates())
 

@@ -40,10 +40,6 @@ class Type(NamedTuple):
     on_host: bool
 
 
-class Unserved(Exception):
-    """Eager rejects these dtypes, or no kernel computes in them."""
-
-
 def number_kind(kind: type) -> Kind:
     return Kind(NUMBER_DTYPES[kind], Rank.NUMBER, True)
 
@@ -52,7 +48,7 @@ def number_kind(kind: type) -> Kind:
 def types_of(
     expression: Expression, inputs: tuple[Kind, ...], default: torch.dtype
 ) -> tuple[Type, ...]:
-    """The type of every value, when `default` is the default dtype. Raises `Unserved`."""
+    """The type of every value, when `default` is the default dtype."""
     kinds = list(inputs)
     types = [Type(kind.dtype, kind.dtype, kind.on_host) for kind in inputs]
     for node in expression.nodes:
@@ -79,24 +75,17 @@ def _result(node: Node, kinds: Sequence[Kind], default: torch.dtype) -> tuple[Ki
             rank = max(rank, Rank.ZERO_DIM)
         return Kind(dtype, rank, on_host), dtype
 
-    for operand in operands:
-        if operand.dtype not in ARITHMETIC:
-            raise Unserved(f"{node.op} is not served for {operand.dtype}")
-    if rule is Rule.WHERE and operands.pop(0).dtype != torch.bool:
-        raise Unserved("the condition is not a bool tensor")
+    operands = operands[1:] if rule is Rule.WHERE else operands
     if rank is Rank.NUMBER:
         dtype = _python_dtype(rule, operands)
     else:
         dtype = torch.bool if rule is Rule.LOGICAL else _common_dtype(operands, default)
         dtype = default if rule is Rule.FLOAT and not dtype.is_floating_point else dtype
-        _check(node, rule, dtype, [kinds[arg].dtype for arg in node.args])
     return Kind(torch.bool if rule is Rule.COMPARE else dtype, rank, on_host), dtype
 
 
 def _python_dtype(rule: Rule, numbers: Sequence[Kind]) -> torch.dtype:
     dtypes = {number.dtype for number in numbers}
-    if torch.float64 in dtypes and rule is Rule.BITWISE:
-        raise Unserved("bitwise operators take no floats")
     if torch.float64 in dtypes or rule is Rule.FLOAT:
         return torch.float64
     return torch.bool if rule is Rule.BITWISE and dtypes == {torch.bool} else torch.int64
@@ -113,20 +102,43 @@ def _common_dtype(operands: Sequence[Kind], default: torch.dtype) -> torch.dtype
     if strongest == (2, Rank.NUMBER):
         return default
     dtypes = [operand.dtype for operand in operands if weight(operand) == strongest]
+    if any(dtype not in ARITHMETIC for dtype in dtypes):
+        return dtypes[0]  # PyTorch promotes none of them, so they are all one, or it raises.
     return functools.reduce(torch.promote_types, dtypes)
 
 
-def _check(node: Node, rule: Rule, dtype: torch.dtype, given: Sequence[torch.dtype]) -> None:
-    is_float = dtype.is_floating_point
-    if (
-        (rule is Rule.SIGNED and dtype == torch.bool)
-        or (rule is Rule.BITWISE and is_float)
-        or (rule is Rule.FLOAT_ONLY and not is_float)
-    ):
-        raise Unserved(f"{node.op} is not defined for {dtype}")
-    if node.op.startswith("sub") and torch.bool in given:
-        raise Unserved("bool values cannot be subtracted")
+def objection(expression: Expression, types: Sequence[Type]) -> str | None:
+    """Why no kernel computes with these types. Mostly, it is that eager rejects them."""
+    for kind in types:
+        if kind.dtype not in ARITHMETIC + FP8:
+            return f"{kind.dtype} is not served"
+    nodes = dict(enumerate(expression.nodes, expression.inputs))
+    for value, node in nodes.items():
+        if node.op == "constant":
+            if isinstance(node.number, int) and not -(2**63) <= node.number < 2**63:
+                return f"{node.number} does not fit int64"
+            continue
+        dtype, given = types[value].operand_dtype, [types[arg].dtype for arg in node.args]
+        if not _accepts(node, dtype, given):
+            return f"{node.op} is not served for {', '.join(map(str, given))}"
+        if node.op == "pow" and not dtype.is_floating_point:
+            exponent = nodes.get(node.args[1])
+            if exponent is None or exponent.op != "constant" or exponent.number < 0:
+                return "an integer power needs a constant exponent that is not negative"
+    return None
+
+
+def _accepts(node: Node, dtype: torch.dtype, given: Sequence[torch.dtype]) -> bool:
+    rule, is_float = OPERATIONS[node.op].rule, dtype.is_floating_point
     if node.op.endswith("_scaled"):
         alpha = given[2]
         if (alpha.is_floating_point and not is_float) or (alpha == torch.bool != dtype):
-            raise Unserved(f"alpha does not suit a result of {dtype}")
+            return False
+    return not (
+        (rule is not Rule.CONVERT and any(operand in FP8 for operand in given))
+        or (rule is Rule.SIGNED and dtype == torch.bool)
+        or (rule is Rule.BITWISE and is_float)
+        or (rule is Rule.FLOAT_ONLY and not is_float)
+        or (rule is Rule.WHERE and given[0] != torch.bool)
+        or (node.op.startswith("sub") and torch.bool in given)
+    )

@@ -1,0 +1,152 @@
+"""Declares the elementwise ops as `torch.ops.tileops.*`, each by its expression."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.geometry import Target
+from ..runtime.op import Op
+from ..runtime.plan import Decline, Plan
+from ..runtime.registry import define
+from .expression import Expression, Node, single
+from .gradients import Call, gradient_of, prepare_backward
+from .operations import COMPARISONS, FAST, HALVES, PRECISE, WIDENED_BY_AUTOCAST, evaluate
+from .planner import plan_expression
+from .routes import ROUTES
+from .tracing import DIVISIONS, GELU_FORMS
+
+CALLS: dict[str, Callable[..., Call]] = {}
+"""By overload name: maps all of an op's arguments, by position, to its expression and operands.
+
+`operations.evaluate(*CALLS[op.overload_name](*args))` computes the op with ordinary torch ops.
+Raises ValueError for a string argument that the op does not know.
+"""
+
+
+def declare(
+    schema: str,
+    call: Callable[..., Call],
+    *,
+    differentiable: bool = True,
+    label: str | None = None,
+    **options: Any,
+) -> Any:
+    """Every `Scalar` is a run-time argument. `label` names the kernels, by default as the op."""
+    overload_name, _, rest = schema.partition("(")
+    label = label or overload_name.partition(".")[0]
+    formals = [formal.split() for formal in rest.partition(")")[0].split(", ")]
+    run_time = tuple([words[1].partition("=")[0] for words in formals if words[0] == "Scalar"])
+    if "aten" not in options:
+        options.setdefault("reference", partial(_evaluate, call))
+    CALLS[overload_name] = call
+    gradient = gradient_of(label, call) if differentiable else None
+    planner = partial(_plan, label, call)
+    return define(Op(schema, planner, ROUTES, gradient=gradient, run_time=run_time, **options))
+
+
+def _plan(name: str, call: Callable[..., Call], target: Target, *args: Any) -> Plan | Decline:
+    try:
+        return plan_expression(name, target, *call(*args))
+    except ValueError as error:
+        return Decline(str(error))
+
+
+def _evaluate(call: Callable[..., Call], *args: Any) -> Any:
+    results = evaluate(*call(*args))
+    return results if len(results) > 1 else results[0]
+
+
+def _plain(op: str, inputs: int) -> Callable[..., Call]:
+    expression = single(op, inputs)
+    return lambda *args: Call(expression, args)
+
+
+def _scaled(op: str, a: Any, b: Any, alpha: Any) -> Call:
+    """A planner cannot see `alpha`. Others can, and the usual 1 spares the backward a kernel."""
+    if type(alpha) is int and alpha == 1:
+        return Call(single(op, 2), (a, b))
+    return Call(single(f"{op}_scaled", 3), (a, b, alpha))
+
+
+def _division(a: Any, b: Any, rounding_mode: str | None = None) -> Call:
+    if rounding_mode not in DIVISIONS:
+        raise ValueError(f"rounding_mode must be None, 'floor' or 'trunc', not {rounding_mode!r}")
+    return Call(single(DIVISIONS[rounding_mode], 2), (a, b))
+
+
+def _gelu_form(approximate: str) -> str:
+    if approximate not in GELU_FORMS:
+        raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
+    return approximate
+
+
+def _gated(activation: str, a: Any, b: Any, form: str = "") -> Call:
+    return Call(Expression(2, (Node(activation, (0,), form), Node("mul", (2, 1))), (3,)), (a, b))
+
+
+def _widen(x: Tensor) -> tuple[Tensor]:
+    return (x.float() if x.dtype in HALVES else x,)
+
+
+UNARY = "(Tensor self) -> Tensor"
+for name in FAST:
+    declare(name + UNARY, _plain(name, 1))
+for name in (*PRECISE, "silu"):
+    autocast = _widen if name in WIDENED_BY_AUTOCAST else None
+    declare(name + UNARY, _plain(name, 1), aten=name, autocast=autocast)
+declare(
+    "gelu(Tensor self, *, str approximate='none') -> Tensor",
+    lambda x, approximate: Call(single("gelu", 1, _gelu_form(approximate)), (x,)),
+    aten="gelu",
+)
+declare("swiglu(Tensor a, Tensor b) -> Tensor", partial(_gated, "silu"))
+declare(
+    "geglu(Tensor a, Tensor b, *, str approximate='none') -> Tensor",
+    lambda a, b, approximate: _gated("gelu", a, b, _gelu_form(approximate)),
+    reference=lambda a, b, approximate: torch.nn.functional.gelu(a, approximate=approximate) * b,
+)
+
+for kind, star in (("Tensor", "*, "), ("Scalar", "")):
+    operands = f"Tensor self, {kind} other"
+    for name in ("add", "sub"):
+        schema = f"{name}.{kind}({operands}, {star}Scalar alpha=1) -> Tensor"
+        declare(schema, partial(_scaled, name), aten=f"{name}.{kind}")
+    declare(f"mul.{kind}({operands}) -> Tensor", _plain("mul", 2), aten=f"mul.{kind}")
+    declare(f"div.{kind}({operands}) -> Tensor", _division, aten=f"div.{kind}")
+    schema = f"div.{kind}_mode({operands}, *, str? rounding_mode) -> Tensor"
+    declare(schema, _division, aten=f"div.{kind}_mode")
+    for name in COMPARISONS:
+        schema = f"{name}.{kind}({operands}) -> Tensor"
+        declare(schema, _plain(name, 2), differentiable=False, aten=f"{name}.{kind}")
+
+# ATen has no such overloads, though `torch.sub(1, x)` works.
+for name in ("add", "sub"):
+    declare(
+        f"{name}.ScalarSelf(Scalar self, Tensor other, *, Scalar alpha=1) -> Tensor",
+        partial(_scaled, name),
+    )
+declare("mul.ScalarSelf(Scalar self, Tensor other) -> Tensor", _plain("mul", 2))
+declare(
+    "div.ScalarSelf(Scalar self, Tensor other, *, str? rounding_mode=None) -> Tensor",
+    _division,
+    reference=lambda a, b, rounding_mode: torch.div(a, b, rounding_mode=rounding_mode),
+)
+
+for name in ("logical_and", "logical_or"):
+    schema = f"{name}(Tensor self, Tensor other) -> Tensor"
+    declare(schema, _plain(name, 2), differentiable=False, aten=name)
+declare("logical_not" + UNARY, _plain("logical_not", 1), differentiable=False, aten="logical_not")
+
+for overload, choices in (
+    ("self", "Tensor self, Tensor other"),
+    ("ScalarOther", "Tensor self, Scalar other"),
+    ("ScalarSelf", "Scalar self, Tensor other"),
+    ("Scalar", "Scalar self, Scalar other"),
+):
+    schema = f"where.{overload}(Tensor condition, {choices}) -> Tensor"
+    declare(schema, _plain("where", 3), aten=f"where.{overload}")
+
+prepare_backward(2)
