@@ -34,7 +34,12 @@ class Call(NamedTuple):
 
 
 def gradient_of(name: str, call: Callable[..., Call]) -> Gradient:
-    return Gradient(functools.partial(_save, call), functools.partial(_backward, name))
+    save, backward = functools.partial(_save, call), functools.partial(_backward, name)
+    return Gradient(save, backward, applies=_has_real_scalars)
+
+
+def _has_real_scalars(*args: Any) -> bool:
+    return complex not in map(type, args)
 
 
 def prepare_backward(results: int) -> None:
