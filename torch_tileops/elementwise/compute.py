@@ -125,10 +125,12 @@ def _apply(formula: Formula, node: Node, kind: Type, args: list[_Elements]) -> _
     exact = rule is Rule.COMPARE or (node.op in DISCONTINUOUS and not args[-1].on_host)
     columns = [arg.operand(dtype, exact) for arg, dtype in zip(args, dtypes, strict=True)]
     function = instructions.function_for(node, kind.operand_dtype, args[-1].constant)
-    if node.op == "div" and args[1].on_host and not kind.on_host:
-        # Eager multiplies by the reciprocal of a scalar.
-        columns[1] = [function(type(x)(1), x) for x in columns[1]]
-        function = instructions.function_for(Node("mul"), kind.operand_dtype, None)
+    is_float = kind.operand_dtype.is_floating_point
+    if node.op in ("div", "div_trunc") and is_float and args[1].on_host and not kind.on_host:
+        # Eager multiplies by the reciprocal of a scalar, which for "div" it takes in f64.
+        (divisor,) = args[1].operand(torch.float64, True) if node.op == "div" else columns[1]
+        columns[1] = [_register(kind.operand_dtype)(1 / divisor)]
+        function = instructions.BY_RECIPROCAL[node.op]
 
     count = max(map(len, columns))
     results = [function(*[column[i % len(column)] for column in columns]) for i in range(count)]

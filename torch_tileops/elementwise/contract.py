@@ -14,6 +14,8 @@ from .promotion import Type
 
 CHUNK_BYTES = 16
 """The widest access to shared memory, and to global memory before sm_100."""
+MAX_THREADS = 512
+"""In a CTA that works along rows. On an H100, 256 are 0.5% slower on large tensors."""
 
 
 class Access(enum.StrEnum):
@@ -50,6 +52,9 @@ class Tile(NamedTuple):
     units: int
     """Along a row."""
     rows: int
+    threads: int
+    resident: int
+    """Registers are capped so that this many CTAs fit a multiprocessor."""
 
 
 class Config(NamedTuple):
@@ -63,7 +68,6 @@ class Config(NamedTuple):
     """Units start at output addresses that are aligned to this many elements, and inputs are at
     any alignment. If 0, rows are whole units and every vector is aligned."""
     minor_axes: int
-    threads: int
     units_per_thread: int
     tile: Tile | None = None
 

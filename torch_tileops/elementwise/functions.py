@@ -184,15 +184,15 @@ def geglu(a: Tensor, b: Tensor, approximate: str = "none") -> Tensor:
     return _ops.geglu.default(a, b, approximate=approximate)
 
 
-def _overload(
-    op: Any, input: Operand, other: Operand, names: tuple[str, str] = ("Tensor", "Scalar")
-) -> Any:
+def _overload(op: Any, input: Operand, other: Operand, suffix: str = "") -> Any:
     """Naming the overload saves the microseconds that it takes PyTorch to try them in turn."""
     if isinstance(other, Tensor):
-        return getattr(op, names[0]) if isinstance(input, Tensor) else op.ScalarSelf
-    if isinstance(input, NUMBERS) and isinstance(other, NUMBERS):
+        name = "Tensor" if isinstance(input, Tensor) else "ScalarSelf"
+    elif isinstance(other, NUMBERS) and isinstance(input, NUMBERS):
         return partial(_in_eager, op.__name__, "neither operand is a tensor")
-    return getattr(op, names[1])
+    else:
+        name = "Scalar"
+    return getattr(op, name + suffix)
 
 
 def add(input: Operand, other: Operand, *, alpha: float = 1, out: Out = None) -> Tensor:
@@ -224,8 +224,7 @@ def div(
         return _into("div", input, other, rounding_mode=rounding_mode, out=out)
     if rounding_mode is None:
         return _overload(_ops.div, input, other)(input, other)
-    overload = _overload(_ops.div, input, other, ("Tensor_mode", "Scalar_mode"))
-    return overload(input, other, rounding_mode=rounding_mode)
+    return _overload(_ops.div, input, other, "_mode")(input, other, rounding_mode=rounding_mode)
 
 
 def lt(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:

@@ -145,6 +145,10 @@ _FLOAT32: dict[str, Function] = {
     "fast_cos": partial(approximate, "cos"),
     "fast_tan": lambda x: approximate("div", approximate("sin", x), approximate("cos", x)),
 }
+BY_RECIPROCAL: dict[str, Function] = {
+    "div": multiply,
+    "div_trunc": lambda a, reciprocal: precise("trunc", a * reciprocal),
+}
 _POWERS: dict[float | None, Function] = {
     1: lambda x, _: x,
     2: lambda x, _: multiply(x, x),

@@ -5,7 +5,7 @@ from cutlass import Constexpr, Int32, Uint32, cute
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from . import steps
-from .contract import Config, Params
+from .contract import MAX_THREADS, Config, Params
 
 
 @cute.kernel
@@ -19,7 +19,7 @@ def rows_kernel(p: Params, setup: Constexpr) -> None:
 
 
 def _run(p: Params, config: Config, arch: int) -> None:
-    count, threads, vector = config.units_per_thread, config.threads, config.vector
+    count, threads, vector = config.units_per_thread, cute.arch.block_dim()[0], config.vector
     start = Uint32(cute.arch.block_idx()[0] * (count * threads) + cute.arch.thread_idx()[0])
     numbers = [start + Uint32(i * threads) for i in range(count)]
     (places,), offsets = steps.locate(p, numbers, 1)
@@ -30,10 +30,10 @@ def _run(p: Params, config: Config, arch: int) -> None:
 
     follow_previous_kernel(arch)
     tensors = steps.tensors_of(config)
-    pending = [[steps.start_load(p, config, x, unit, vector) for x in tensors] for unit in units]
+    pending = [[steps.start_load(p, config, x, unit) for x in tensors] for unit in units]
     for unit, loads in zip(units, pending, strict=True):
         loaded = {
-            x.position: steps.finish_load(p, x, unit, vector, words)
+            x.position: steps.finish_load(p, config, x, unit, words)
             for x, words in zip(tensors, loads, strict=True)
         }
         steps.compute_and_store(p, config, unit, loaded)
@@ -41,4 +41,4 @@ def _run(p: Params, config: Config, arch: int) -> None:
 
 def program(config: Config, arch: int) -> Program:
     setup = steps.Setup(config, arch)
-    return Program(rows_kernel, steps.param_types(config), setup, config.threads)
+    return Program(rows_kernel, steps.param_types(config), setup, MAX_THREADS)

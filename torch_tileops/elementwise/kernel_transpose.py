@@ -1,18 +1,18 @@
 """Inputs whose rows cross those of the outputs. They pass through shared memory, tile by tile."""
 
-from typing import Any
-
 import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint8, Uint32, cute
 
-from ..primitives.convert import join_elements
-from ..primitives.memory import Words, load_shared, store_shared
+from ..primitives.arithmetic import minimum, select
+from ..primitives.async_copy import commit_vectors, copy_vector, wait_for_vectors
+from ..primitives.convert import join_elements, shift_down
+from ..primitives.memory import Words, load_global, load_shared, store_shared
 from ..primitives.ptx import Value, address_of
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from ..runtime.plan import ceil_div
 from . import steps
-from .contract import CHUNK_BYTES, Access, Config, Params, Tile
+from .contract import CHUNK_BYTES, Access, Config, Params
 from .steps import Tensor, Unit
 
 
@@ -20,109 +20,154 @@ from .steps import Tensor, Unit
 def transpose_kernel(p: Params, setup: Constexpr) -> None:
     """A CTA writes `tile.units` units in each of `tile.rows` rows of the outputs.
 
-    It first copies each staged input to shared memory in 16-byte chunks, one line for each column
-    of the tile. Then every thread collects its units from there, an element from each line.
-    If peeled, each row's units start up to `peel` columns early, so that many more are staged.
+    It first copies each staged input to shared memory: for each column of the tile, one line of
+    the aligned 16-byte chunks that cover it. Then every thread collects its units from there, an
+    element from each line. If peeled, a row's units start up to `peel` columns early, so that
+    many more lines are staged.
     """
-    _Cta(p, setup.config).run(setup.arch)
+    _run(_Cta(p, setup.config), setup.arch)
+
+
+def _run(cta: "_Cta", arch: int) -> None:
+    p, config = cta.p, cta.config
+    follow_previous_kernel(arch)
+    for lines in cta.staged:
+        lines.fill()
+    commit_vectors()
+    wait_for_vectors(0)
+    cute.arch.sync_threads()
+
+    places = [cta.place(turn) for turn in range(config.units_per_thread)]
+    pending = [[steps.start_load(p, config, x, unit) for x in cta.direct] for unit, _ in places]
+    for (unit, row), loads in zip(places, pending, strict=True):
+        loaded = {lines.x.position: lines.collect(unit, row) for lines in cta.staged}
+        for x, words in zip(cta.direct, loads, strict=True):
+            loaded[x.position] = steps.finish_load(p, config, x, unit, words)
+        steps.compute_and_store(p, config, unit, loaded)
 
 
 class _Cta:
+    """Where the tile lies, and which of its units a thread takes."""
+
     def __init__(self, p: Params, config: Config) -> None:
         assert config.tile is not None
-        self.p, self.config = p, config
-        self.tile: Tile = config.tile
+        self.p, self.config, self.tile = p, config, config.tile
         self.thread = cute.arch.thread_idx()[0]
-        self.width = self.tile.units * config.vector
-        self.lines = self.width + config.peel
         (along, down), (self.offsets,) = steps.locate(p, [Uint32(cute.arch.block_idx()[0])], 2)
-        self.column, self.row = Int32(along[0]) * self.width, Int32(down[0]) * self.tile.rows
+        self.column = Int32(along[0]) * (self.tile.units * config.vector)
+        self.row = Int32(down[0]) * self.tile.rows
 
-        tensors = steps.tensors_of(config)
-        self.staged = [x for x in tensors if x.access == Access.STAGED]
+        smem, tensors = cutlass.memory.SmemAllocator(), steps.tensors_of(config)
         self.direct = [x for x in tensors if x.access != Access.STAGED]
-        smem = cutlass.memory.SmemAllocator()
-        self.bases = {}
-        for x in self.staged:
-            size = (
-                self.lines * self.tile.rows * x.itemsize + self.lines // config.vector * CHUNK_BYTES
-            )
-            memory = smem.allocate_array(Uint8, size, byte_alignment=128)
-            self.bases[x.position] = address_of(memory.raw_ptr())
+        self.staged = [_Lines(self, x, smem) for x in tensors if x.access == Access.STAGED]
 
-    def run(self, arch: int) -> None:
-        p, config, vector = self.p, self.config, self.config.vector
-        chunks = [(x, *chunk) for x in self.staged for chunk in self.chunks(x)]
-        places = [self.place(i) for i in range(config.units_per_thread)]
-
-        follow_previous_kernel(arch)
-        loads = [
-            steps.start_load(p, config, x, unit, CHUNK_BYTES // x.itemsize) for x, unit, _ in chunks
-        ]
-        pending = [
-            [steps.start_load(p, config, x, unit, vector) for x in self.direct]
-            for unit, _ in places
-        ]
-        for (x, unit, address), words in zip(chunks, loads, strict=True):
-            words = steps.finish_load(p, x, unit, CHUNK_BYTES // x.itemsize, words)
-            store_shared(address, words, 8 * CHUNK_BYTES, unit.live)
-        cute.arch.sync_threads()
-
-        for (unit, row), direct in zip(places, pending, strict=True):
-            loaded = {x.position: self.collect(x, unit, row) for x in self.staged}
-            for x, words in zip(self.direct, direct, strict=True):
-                loaded[x.position] = steps.finish_load(p, x, unit, vector, words)
-            steps.compute_and_store(p, config, unit, loaded)
-
-    def shared_address(self, x: Tensor, line: Value, row: Value) -> Value:
-        """The lines of each further unit lie a chunk further round the banks."""
-        skew = (line >> self.config.vector.bit_length() - 1) * CHUNK_BYTES
-        return self.bases[x.position] + (line * self.tile.rows + row) * x.itemsize + skew
-
-    def chunks(self, x: Tensor) -> list[tuple[Unit, Value]]:
-        """What this thread stages of one input, and where. Neighbours take one line's chunks."""
-        p, peel, count = self.p, self.config.peel, CHUNK_BYTES // x.itemsize
-        per_line = self.tile.rows // count
-        found = []
-        for turn in range(ceil_div(self.lines * per_line, self.config.threads)):
-            number = self.thread + turn * self.config.threads
-            line, row = number >> per_line.bit_length() - 1, (number & per_line - 1) * count
-            live = Uint32(self.column + line - peel) < Uint32(p.length)
-            live &= (line < self.lines) & (self.row + row < p.count)
-            offsets = list(self.offsets)
-            offsets[x.column] += Int64(line - peel) * p.cross[x.column] + Int64(row)
-            unit = Unit(offsets, self.row + row, p.count, live)
-            found.append((unit, self.shared_address(x, line, row)))
-        return found
-
-    def place(self, turn: int) -> tuple[Unit, Any]:
+    def place(self, turn: int) -> tuple[Unit, Value]:
         """One of this thread's units, and its row in the tile.
 
         A warp takes eight neighbouring units in each of four rows. The eight lie in different
         chunks of the banks and the four in different words of a chunk, so no two lanes conflict.
         """
-        p, config = self.p, self.config
-        number = self.thread + turn * config.threads
-        groups = self.tile.units // 8
-        column = ((number & 7) + ((number >> 5) & groups - 1) * 8) * config.vector
-        per_word = max(4 // min(x.itemsize for x in self.staged), 1)
-        band, lane_row = number >> 4 + groups.bit_length(), (number >> 3) & 3
+        p, config, groups = self.p, self.config, self.tile.units // 8
+        column = ((self.thread & 7) + ((self.thread >> 5) & groups - 1) * 8) * config.vector
+        per_word = max(4 // min(lines.x.itemsize for lines in self.staged), 1)
+        band, lane_row = self.thread >> 4 + groups.bit_length(), (self.thread >> 3) & 3
         row = (band & -per_word) * 4 + lane_row * per_word + (band & per_word - 1)
 
         offsets = [o + Int64(row) * stride for o, stride in zip(self.offsets, p.cross, strict=True)]
         for moved in (0, *[x.column for x in self.direct if x.access == Access.VECTOR]):
             offsets[moved] += Int64(column)
-        live = self.row + row < p.count
+        further = turn * self.tile.threads // self.tile.units
+        offsets = [o + further * stride for o, stride in zip(offsets, p.cross, strict=True)]
+        live = self.row + row + further < p.count
         if not config.peel:
             live &= self.column + column < p.length
-        return steps.unit_at(p, config, offsets, self.column + column, live), row
+        return steps.unit_at(p, config, offsets, self.column + column, live), row + further
 
-    def collect(self, x: Tensor, unit: Unit, row: Value) -> Words:
-        line = unit.first - self.column + self.config.peel
-        addresses = [self.shared_address(x, line + i, row) for i in range(self.config.vector)]
-        return join_elements([load_shared(at, 8 * x.itemsize) for at in addresses], x.itemsize)
+
+class _Lines:
+    """One input's part of the tile, in shared memory."""
+
+    def __init__(self, cta: _Cta, x: Tensor, smem: cutlass.memory.SmemAllocator) -> None:
+        self.cta, self.x = cta, x
+        p, config = cta.p, cta.config
+        self.count = cta.tile.units * config.vector + config.peel
+        self.chunks = cta.tile.rows * x.itemsize // CHUNK_BYTES + bool(config.peel)
+        self.unit_bytes = (config.vector * self.chunks + 1) * CHUNK_BYTES
+        """An odd number of chunks, so that neighbouring units start in different banks."""
+        size = self.count // config.vector * self.unit_bytes
+        self.shared = address_of(smem.allocate_array(Uint8, size, byte_alignment=128).raw_ptr())
+        self.stride = p.cross[x.column] * x.itemsize
+        first = p.inputs[x.position] + cta.offsets[x.column] * x.itemsize
+        self.source = first - config.peel * self.stride
+
+    def _address(self, line: Value) -> Value:
+        unit = line >> self.cta.config.vector.bit_length() - 1
+        return self.shared + (line * self.chunks + unit) * CHUNK_BYTES
+
+    def _shift(self, line: Value | int) -> Value:
+        """The bytes between the start of a line and its first element."""
+        return (Int32(self.source) + line * Int32(self.stride)) & CHUNK_BYTES - 1
+
+    def fill(self) -> None:
+        """Neighbouring threads take the chunks of one line. No copy goes past a line's end."""
+        cta, p, peel = self.cta, self.cta.p, self.cta.config.peel
+        per_turn = cta.tile.threads // self.chunks
+        first = Int32(Uint32(cta.thread) // Uint32(self.chunks))
+        at = (cta.thread - first * self.chunks) * CHUNK_BYTES
+        left = minimum(p.count - cta.row, Int32(cta.tile.rows)) * self.x.itemsize - at
+        # Threads beyond a whole number of lines idle.
+        first = select(first < per_turn, first, Int32(self.count))
+        start = self.source + Int64(first) * self.stride + Int64(at)
+        base, head, head_count = p.inputs[self.x.position], Int32(0), Int32(0)
+        for turn in range(ceil_div(self.count, per_turn)):
+            line, source = first + turn * per_turn, start + turn * per_turn * self.stride
+            live = (line < self.count) & (Uint32(cta.column + line - peel) < Uint32(p.length))
+            shared = self._address(line) + at
+            if not peel:
+                copy_vector(shared, source, Int32(CHUNK_BYTES), live & (left > 0))
+                continue
+            count = minimum(left + (Int32(source) & CHUNK_BYTES - 1), Int32(CHUNK_BYTES))
+            live, source = live & (count > 0), source & -CHUNK_BYTES
+            copy_vector(shared, source, count, live & (source >= base))
+            # Lines that start in the first chunk are neighbours, so a thread has one at most.
+            is_head = live & (source < base)
+            head, head_count = select(is_head, shared, head), select(is_head, count, head_count)
+        if peel:
+            _copy_head(head, head_count, base, self.x.itemsize)
+
+    def collect(self, unit: Unit, row: Value) -> Words:
+        config, size, pitch = self.cta.config, self.x.itemsize, self.chunks * CHUNK_BYTES
+        vector, line = config.vector, unit.first - self.cta.column + config.peel
+        if config.peel and vector * size < CHUNK_BYTES:
+            places = [self._address(line + i) + self._shift(line + i) for i in range(vector)]
+            return join_elements([load_shared(at + row * size, 8 * size) for at in places], size)
+        start = self._address(line & -vector) + row * size
+        if not config.peel:
+            loads = [load_shared(start + i * pitch, 8 * size) for i in range(vector)]
+            return join_elements(loads, size)
+
+        # Lines that are a unit apart have one shift. So each load takes lines of one shift in all
+        # lanes, which keeps their words apart, and the elements are put in order afterwards.
+        skipped = line & vector - 1
+        starts = [select(i < skipped, start + self.unit_bytes, start) for i in range(vector)]
+        loads = [
+            load_shared(at + self._shift(i) + i * pitch, 8 * size) for i, at in enumerate(starts)
+        ]
+        words = join_elements(loads, size)
+        return shift_down(words * 2, len(words), skipped * size, size)
+
+
+@cute.jit
+def _copy_head(shared: Int32, count: Int32, base: Int64, size: Constexpr) -> None:
+    """The chunk in which a misaligned tensor starts is copied by elements, up to byte `count`."""
+    if count > 0:
+        for at in cutlass.range_constexpr(size, CHUNK_BYTES, size):
+            source = (base & -CHUNK_BYTES) + at
+            element = load_global(source, 8 * size, (source >= base) & (at < count))
+            store_shared(shared + at, element, 8 * size)
 
 
 def program(config: Config, arch: int) -> Program:
-    setup = steps.Setup(config, arch)
-    return Program(transpose_kernel, steps.param_types(config), setup, config.threads)
+    tile, setup = config.tile, steps.Setup(config, arch)
+    assert tile is not None
+    return Program(transpose_kernel, steps.param_types(config), setup, tile.threads, tile.resident)

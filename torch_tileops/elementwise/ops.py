@@ -44,7 +44,8 @@ def declare(
     CALLS[overload_name] = call
     gradient = gradient_of(label, call) if differentiable else None
     planner = partial(_plan, label, call)
-    return define(Op(schema, planner, ROUTES, gradient=gradient, run_time=run_time, **options))
+    options |= {"gradient": gradient, "run_time": run_time, "inlines_floats": True}
+    return define(Op(schema, planner, ROUTES, **options))
 
 
 def _plan(name: str, call: Callable[..., Call], target: Target, *args: Any) -> Plan | Decline:
@@ -87,6 +88,10 @@ def _gated(activation: str, a: Any, b: Any, form: str = "") -> Call:
     return Call(Expression(2, (Node(activation, (0,), form), Node("mul", (2, 1))), (3,)), (a, b))
 
 
+def _arithmetic(function: Callable[..., Tensor], keyword: str | None, *args: Any) -> Tensor:
+    return function(*args[:2], **{keyword: args[2]}) if keyword else function(*args)
+
+
 def _widen(x: Tensor) -> tuple[Tensor]:
     return (x.float() if x.dtype in HALVES else x,)
 
@@ -109,31 +114,31 @@ declare(
     reference=lambda a, b, approximate: torch.nn.functional.gelu(a, approximate=approximate) * b,
 )
 
-for kind, star in (("Tensor", "*, "), ("Scalar", "")):
-    operands = f"Tensor self, {kind} other"
-    for name in ("add", "sub"):
-        schema = f"{name}.{kind}({operands}, {star}Scalar alpha=1) -> Tensor"
-        declare(schema, partial(_scaled, name), aten=f"{name}.{kind}")
-    declare(f"mul.{kind}({operands}) -> Tensor", _plain("mul", 2), aten=f"mul.{kind}")
-    declare(f"div.{kind}({operands}) -> Tensor", _division, aten=f"div.{kind}")
-    schema = f"div.{kind}_mode({operands}, *, str? rounding_mode) -> Tensor"
-    declare(schema, _division, aten=f"div.{kind}_mode")
-    for name in COMPARISONS:
-        schema = f"{name}.{kind}({operands}) -> Tensor"
-        declare(schema, _plain(name, 2), differentiable=False, aten=f"{name}.{kind}")
+# Each has its `torch` function as its reference, which is what keeps a symbolic float symbolic.
+for overload, operands in (
+    ("Tensor", "Tensor self, Tensor other"),
+    ("Scalar", "Tensor self, Scalar other"),
+    ("ScalarSelf", "Scalar self, Tensor other"),  # Not in ATen, though `torch.sub(1, x)` works.
+):
+    alpha = ("" if overload == "Scalar" else "*, ") + "Scalar alpha=1"
+    for name, rest, call, keyword in (
+        (f"add.{overload}", f", {alpha}", partial(_scaled, "add"), "alpha"),
+        (f"sub.{overload}", f", {alpha}", partial(_scaled, "sub"), "alpha"),
+        (f"mul.{overload}", "", _plain("mul", 2), None),
+        (f"div.{overload}", "", _division, None),
+        (f"div.{overload}_mode", ", *, str? rounding_mode", _division, "rounding_mode"),
+    ):
+        declare(
+            f"{name}({operands}{rest}) -> Tensor",
+            call,
+            aten=None if overload == "ScalarSelf" else name,
+            reference=partial(_arithmetic, getattr(torch, name.partition(".")[0]), keyword),
+        )
 
-# ATen has no such overloads, though `torch.sub(1, x)` works.
-for name in ("add", "sub"):
-    declare(
-        f"{name}.ScalarSelf(Scalar self, Tensor other, *, Scalar alpha=1) -> Tensor",
-        partial(_scaled, name),
-    )
-declare("mul.ScalarSelf(Scalar self, Tensor other) -> Tensor", _plain("mul", 2))
-declare(
-    "div.ScalarSelf(Scalar self, Tensor other, *, str? rounding_mode=None) -> Tensor",
-    _division,
-    reference=lambda a, b, rounding_mode: torch.div(a, b, rounding_mode=rounding_mode),
-)
+for name in COMPARISONS:
+    for kind in ("Tensor", "Scalar"):
+        schema = f"{name}.{kind}(Tensor self, {kind} other) -> Tensor"
+        declare(schema, _plain(name, 2), differentiable=False, aten=f"{name}.{kind}")
 
 for name in ("logical_and", "logical_or"):
     schema = f"{name}(Tensor self, Tensor other) -> Tensor"

@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from ..runtime.geometry import Target
+from ..runtime.geometry import Gpu, Target
 from ..runtime.plan import Decline, KernelSpec, Launch, Reference, ceil_div, ceil_power_of_two
-from .contract import CHUNK_BYTES, Access, Axis, Config, Formula, Params, Tile
+from .contract import CHUNK_BYTES, MAX_THREADS, Access, Axis, Config, Formula, Params, Tile
 from .layout import Dim
 
 ROUTES = ("transpose", "aligned", "peeled", "strided")
@@ -14,16 +14,21 @@ ROWS_KERNEL, TRANSPOSE_KERNEL = f"{__package__}.kernel_rows", f"{__package__}.ke
 
 MAX_ELEMENTS = 2**31 - 2**16
 """In one launch, so that the numbers of units and elements fit 32 bits. Offsets have 64."""
-THREADS = 256
-BYTES_IN_FLIGHT = 32
+THREADS = MAX_THREADS
+HEAVY_THREADS = 128
+MIN_THREADS = 128
+CTAS_PER_SM = 4
+LIGHT_UNITS, HEAVY_UNITS = 1, 2
+HEAVY = ("sin", "cos", "gelu", "gelu_backward", "pow", "div_floor", "remainder")
 STRIDED_UNITS = 4
 NARROWEST_BYTES = 8
 MIN_PEELED_UNITS = 2
 TILE_UNITS = 16
 TILE_ROW_BYTES = 256
 TILE_BYTES = 32 * 1024
-TILE_UNITS_PER_THREAD = 4
+TILE_THREADS = 256
 TILE_PEEL = 2
+TILE_RESIDENT = 1536
 MIN_TILE_FILL = 0.2
 
 
@@ -88,7 +93,7 @@ def _aligned(target: Target, job: Job) -> Launch | None:
         for access_bytes in (32, CHUNK_BYTES) if target.gpu.arch >= 100 else (CHUNK_BYTES,):
             vector = _vector(job, access_bytes)
             if job.dims[0].size % vector == 0 and _is_aligned(job, vector, access_bytes):
-                return _along_rows("aligned", job, vector, access_bytes, 0)
+                return _along_rows(target.gpu, "aligned", job, vector, access_bytes, 0)
     return None
 
 
@@ -97,11 +102,11 @@ def _peeled(target: Target, job: Job) -> Launch | None:
     is_short = len(job.dims) > 1 and job.dims[0].size < MIN_PEELED_UNITS * vector
     if not _is_along_rows(job) or (is_short and not target.route):
         return None
-    return _along_rows("peeled", job, vector, CHUNK_BYTES, vector)
+    return _along_rows(target.gpu, "peeled", job, vector, CHUNK_BYTES, vector)
 
 
 def _strided(target: Target, job: Job) -> Launch:
-    return _along_rows("strided", job, 1, CHUNK_BYTES, 0)
+    return _along_rows(target.gpu, "strided", job, 1, CHUNK_BYTES, 0)
 
 
 def _is_along_rows(job: Job) -> bool:
@@ -145,22 +150,24 @@ def _padded_length(job: Job, peel: int) -> int:
     return job.dims[0].size + max(peel - step, 0)
 
 
-def _along_rows(name: str, job: Job, vector: int, access_bytes: int, peel: int) -> Launch:
+def _along_rows(gpu: Gpu, name: str, job: Job, vector: int, access_bytes: int, peel: int) -> Launch:
     steps = job.dims[0].strides
     kinds = [Access.VECTOR if step and vector > 1 else Access.ELEMENT for step in steps[1:]]
     row = Dim(ceil_div(_padded_length(job, peel), vector), tuple([s * vector for s in steps]))
     axes = [row, *job.dims[1:]]
     count = math.prod([axis.size for axis in axes])
 
-    loaded = sum([x.itemsize for x, step in zip(job.tensors, steps[1:], strict=True) if step])
-    units = ceil_div(BYTES_IN_FLIGHT, vector * max(loaded, 1)) if vector > 1 else STRIDED_UNITS
+    is_heavy = any(node.op in HEAVY for node in job.formula.expression.nodes)
+    units = STRIDED_UNITS if name == "strided" else HEAVY_UNITS if is_heavy else LIGHT_UNITS
     minor_axes = _minor_axes(axes) if len(axes) > 1 or name == "strided" else 0
     config = Config(
-        job.formula, _accesses(job, kinds), vector, access_bytes, peel, minor_axes, THREADS, units
+        job.formula, _accesses(job, kinds), vector, access_bytes, peel, minor_axes, units
     )
     spec = KernelSpec(f"{job.name}_{name}", ROWS_KERNEL, config)
+    share = ceil_power_of_two(count // (units * CTAS_PER_SM * gpu.sms))
+    threads = min(max(share, MIN_THREADS), HEAVY_THREADS if is_heavy else THREADS)
     params = _params(job, config, axes, (), count)
-    return Launch(spec, ceil_div(count, THREADS * units), THREADS, params)
+    return Launch(spec, ceil_div(count, threads * units), threads, params)
 
 
 def _transpose(target: Target, job: Job) -> Launch | None:
@@ -177,7 +184,7 @@ def _transpose(target: Target, job: Job) -> Launch | None:
     tensors = job.tensors
     sizes = [tensors[column - 1].itemsize for column in staged]
     vector = min(_vector(job, CHUNK_BYTES), CHUNK_BYTES // max(sizes))
-    tile = _tile(vector, sizes)
+    tile = _tile(vector, sizes, len(job.formula.types) <= 2)
     width = tile.units * vector
     is_aligned = (
         length % vector == 0
@@ -201,26 +208,26 @@ def _transpose(target: Target, job: Job) -> Launch | None:
         *[dim for i, dim in enumerate(job.dims) if i not in (0, across)],
     ]
     kinds = [(Access.ELEMENT, Access.VECTOR, Access.STAGED)[min(step, 2)] for step in steps[1:]]
-    units = TILE_UNITS_PER_THREAD
-    threads = tile.units * tile.rows // units
+    units = tile.units * tile.rows // tile.threads
     accesses = _accesses(job, kinds)
     config = Config(
-        job.formula, accesses, vector, CHUNK_BYTES, peel, _minor_axes(axes), threads, units, tile
+        job.formula, accesses, vector, CHUNK_BYTES, peel, _minor_axes(axes), units, tile
     )
     cross = [step if step > 1 else stride for step, stride in zip(steps, strides, strict=True)]
     params = _params(job, config, axes, tuple(cross), rows)
     spec = KernelSpec(f"{job.name}_transpose", TRANSPOSE_KERNEL, config)
-    return Launch(spec, math.prod([axis.size for axis in axes]), threads, params)
+    return Launch(spec, math.prod([axis.size for axis in axes]), tile.threads, params)
 
 
-def _tile(vector: int, itemsizes: Sequence[int]) -> Tile:
+def _tile(vector: int, itemsizes: Sequence[int], is_copy: bool) -> Tile:
     """Neither side goes below eight chunks, which is what spreads a warp over all banks."""
     units, rows = TILE_UNITS, TILE_ROW_BYTES // min(itemsizes)
     if units * vector * rows * sum(itemsizes) > TILE_BYTES:
         rows = max(rows // 2, 8 * CHUNK_BYTES // min(itemsizes))
     if units * vector * rows * sum(itemsizes) > TILE_BYTES:
         units = max(units // 2, 8)
-    return Tile(units, rows)
+    threads = min(TILE_THREADS, units * rows)
+    return Tile(units, rows, threads, TILE_RESIDENT // threads if is_copy else 1)
 
 
 _ROUTERS = dict(zip(ROUTES, (_transpose, _aligned, _peeled, _strided), strict=True))

@@ -118,17 +118,17 @@ def unit_at(p: Params, config: Config, offsets: list[Value], first: Value, live:
     return Unit(offsets, first, p.length, live)
 
 
-def start_load(p: Params, config: Config, tensor: Tensor, unit: Unit, count: int) -> Words:
-    """Issue the loads of `count` elements. Nothing waits for them until `finish_load`."""
+def start_load(p: Params, config: Config, tensor: Tensor, unit: Unit) -> Words:
+    """Issue the loads of a unit. Nothing waits for them until `finish_load`."""
     address = p.inputs[tensor.position] + unit.offsets[tensor.column] * tensor.itemsize
     if tensor.access == Access.ELEMENT:
         return load_global(address, 8 * tensor.itemsize, unit.live)
-    size = count * tensor.itemsize
+    size = config.vector * tensor.itemsize
     width = min(size, config.access_bytes)
     if not config.peel or width == tensor.itemsize:
         return _load_run(address, size, width, unit.live)
     if width < 4:
-        return _gather(address, unit, tensor.itemsize, count)
+        return _gather(address, unit, tensor.itemsize, config.vector)
     start, shift, inside = _cover(p, tensor, address, size, width)
     words = _load_run(start, size, width, unit.live & inside)
     return words + load_global(start + size, 8 * width, unit.live & inside & (shift != 0))
@@ -136,17 +136,17 @@ def start_load(p: Params, config: Config, tensor: Tensor, unit: Unit, count: int
 
 @cute.jit
 def finish_load(
-    p: Params, tensor: Constexpr, unit: Unit, count: Constexpr, loaded: list[Any]
+    p: Params, config: Constexpr, tensor: Constexpr, unit: Unit, loaded: list[Any]
 ) -> Words:
     """The elements as words. A misaligned run is cut out of the aligned accesses that cover it."""
-    size = count * tensor.itemsize
+    size = config.vector * tensor.itemsize
     words = loaded
     if const_expr(len(loaded) > max(size // 4, 1)):
         address = p.inputs[tensor.position] + unit.offsets[tensor.column] * tensor.itemsize
         _, shift, inside = _cover(p, tensor, address, size, min(size, CHUNK_BYTES))
         words = shift_down(loaded, size // 4, shift, tensor.itemsize)
         if unit.live & ~inside:
-            words = _gather(address, unit, tensor.itemsize, count)
+            words = _gather(address, unit, tensor.itemsize, config.vector)
     return words
 
 
