@@ -100,6 +100,7 @@ define(
         planner.plan_clone,
         ROUTES,
         aten="clone",
+        decomposition=lambda x, memory_format: torch.clone(x, memory_format=memory_format),
         gradient=Gradient(_save_nothing, lambda ctx, grad: (grad,)),
     )
 )
@@ -109,6 +110,7 @@ define(
         planner.plan_cast,
         ROUTES,
         reference=_cast_reference,
+        decomposition=_cast_reference,
         gradient=Gradient(_save_dtype, _cast_back),
     )
 )

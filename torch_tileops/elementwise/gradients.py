@@ -14,11 +14,12 @@ from ..runtime.plan import Decline, Plan
 from ..runtime.registry import OPS, define
 from .derivatives import Backward, backward_of, differentiable_values
 from .expression import Expression, parse
-from .operations import evaluate
+from .operations import decomposition, evaluate, reference
 from .planner import Input, plan_expression
 from .promotion import Kind, Rank, number_kind
 from .routes import ROUTES
 
+BACKWARD = "_elementwise_backward"
 SYMBOLIC = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 
 registration_lock = threading.RLock()
@@ -46,12 +47,23 @@ def prepare_backward(results: int) -> None:
     """Define the overloads that return up to so many gradients, ahead of any backward pass."""
     with registration_lock:
         for count in range(1, results + 1):
-            name = f"_elementwise_backward.n{count}"
-            if name not in OPS:
-                returns = ", ".join(["Tensor"] * count)
-                schema = f"{name}(Tensor[] tensors, Scalar[] numbers, str op, str text)"
-                options = {"reference": _reference, "run_time": ("numbers",)}
-                define(Op(f"{schema} -> ({returns})", _plan, ROUTES, **options))  # type: ignore[arg-type]
+            if f"{BACKWARD}.n{count}" not in OPS:
+                _define_backward(count)
+
+
+def _define_backward(results: int) -> None:
+    """`text` is the expression. In the arguments, it keeps cached graphs from going stale."""
+    formals = "Tensor[] tensors, Scalar[] numbers, str op, str text"
+    define(
+        Op(
+            f"{BACKWARD}.n{results}({formals}) -> ({', '.join(['Tensor'] * results)})",
+            _plan,
+            ROUTES,
+            reference=lambda tensors, numbers, _, text: reference(parse(text), tensors + numbers),
+            decomposition=_decompose,
+            run_time=("numbers",),
+        )
+    )
 
 
 def _plan(
@@ -60,9 +72,8 @@ def _plan(
     return plan_expression(f"{op}_backward", target, parse(text), tensors + numbers)
 
 
-def _reference(tensors: list[Tensor], numbers: list[Any], op: str, text: str) -> Any:
-    results = evaluate(parse(text), tensors + numbers)
-    return results if len(results) > 1 else results[0]
+def _decompose(tensors: list[Tensor], numbers: list[Any], op: str, text: str) -> Any:
+    return decomposition(parse(text), tensors + numbers)
 
 
 def _kind(operand: Any) -> Kind:
@@ -120,13 +131,16 @@ def _is_same(a: torch.Size, b: torch.Size) -> bool:
 
 def _run(name: str, backward: Backward, known: dict[int, Any]) -> list[Tensor]:
     expression, operands = backward.expression, [known[i] for i in backward.reads]
-    if torch.is_grad_enabled() or any(isinstance(x, torch.SymFloat) for x in operands):
+    if torch.is_grad_enabled():
         return list(evaluate(expression, operands))
+    if torch.SymFloat in map(type, operands):  # As the op itself would, were they not in a list.
+        results = decomposition(expression, operands)
+        return list(results) if len(expression.outputs) > 1 else [results]
     values = dict(enumerate(operands))
     computed, text = _computed_part(expression)
     if computed:
         tensors = [x for x in operands if isinstance(x, Tensor)]
-        overload = OPS[f"_elementwise_backward.n{len(computed)}"].overload
+        overload = OPS[f"{BACKWARD}.n{len(computed)}"].overload
         results = overload(tensors, operands[len(tensors) :], name, text)
         values.update(zip(computed, results if len(computed) > 1 else (results,), strict=True))
     return [values[output] for output in expression.outputs]

@@ -12,6 +12,7 @@ from ..primitives import arithmetic
 from ..primitives.arithmetic import add, approximate, fma, multiply, precise, select, subtract
 from ..primitives.ptx import Value
 from .expression import Node
+from .operations import fast_formulas
 
 Function = Callable[..., Value]
 
@@ -134,17 +135,7 @@ _FLOAT: dict[str, Function] = {
     "gelu_backward none": _gelu_backward,
     "gelu_backward tanh": _gelu_tanh_backward,
 }
-_FLOAT32: dict[str, Function] = {
-    **_FLOAT,
-    "fast_exp": lambda x: approximate("ex2", x * math.log2(math.e)),
-    "fast_exp10": lambda x: approximate("ex2", x * math.log2(10)),
-    "fast_log": lambda x: multiply(approximate("lg2", x), Float32(math.log(2))),
-    "fast_log2": partial(approximate, "lg2"),
-    "fast_log10": lambda x: multiply(approximate("lg2", x), Float32(math.log10(2))),
-    "fast_sin": partial(approximate, "sin"),
-    "fast_cos": partial(approximate, "cos"),
-    "fast_tan": lambda x: approximate("div", approximate("sin", x), approximate("cos", x)),
-}
+_FLOAT32 = _FLOAT | fast_formulas(approximate, lambda x, factor: multiply(x, Float32(factor)))
 BY_RECIPROCAL: dict[str, Function] = {
     "div": multiply,
     "div_trunc": lambda a, reciprocal: precise("trunc", a * reciprocal),

@@ -1,6 +1,7 @@
 """What each node of an expression means in eager PyTorch, and how its dtype comes about."""
 
 import enum
+import math
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -124,6 +125,22 @@ OPERATIONS: dict[str, Operation] = {
 }
 
 
+def fast_formulas(
+    approximate: Callable[..., Any], scale: Callable[[Any, float], Any]
+) -> dict[str, Callable[[Any], Any]]:
+    """Each fast operation on f32, from `approximate("ex2", x)` and a product with a constant."""
+    return {
+        "fast_exp": lambda x: approximate("ex2", scale(x, math.log2(math.e))),
+        "fast_exp10": lambda x: approximate("ex2", scale(x, math.log2(10))),
+        "fast_log": lambda x: scale(approximate("lg2", x), math.log(2)),
+        "fast_log2": partial(approximate, "lg2"),
+        "fast_log10": lambda x: scale(approximate("lg2", x), math.log10(2)),
+        "fast_sin": partial(approximate, "sin"),
+        "fast_cos": partial(approximate, "cos"),
+        "fast_tan": lambda x: approximate("div", approximate("sin", x), approximate("cos", x)),
+    }
+
+
 def evaluate(
     expression: Expression,
     operands: Sequence[Any],
@@ -135,9 +152,24 @@ def evaluate(
         if node.op == "constant":
             values.append(node.number)
             continue
-        reference = overrides.get(node.op) or OPERATIONS[node.op].reference
-        values.append(reference(*[values[arg] for arg in node.args], *_details(node)))
+        function = overrides.get(node.op) or OPERATIONS[node.op].reference
+        values.append(function(*[values[arg] for arg in node.args], *_details(node)))
     return tuple([values[output] for output in expression.outputs])
+
+
+def reference(expression: Expression, operands: Sequence[Any]) -> Any:
+    """`evaluate`, returning what an op does: one tensor, or a tuple of several."""
+    return _as_returned(evaluate(expression, operands))
+
+
+def decomposition(expression: Expression, operands: Sequence[Any]) -> Any:
+    """`reference` for a compiler, in which fast operations stay the registered fast ops."""
+    fast = {name: getattr(torch.ops.tileops, name).default for name in FAST}
+    return _as_returned(evaluate(expression, operands, fast))
+
+
+def _as_returned(results: tuple[Tensor, ...]) -> Any:
+    return results if len(results) > 1 else results[0]
 
 
 def _details(node: Node) -> tuple[Any, ...]:

@@ -13,7 +13,15 @@ from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
 from .expression import Expression, Node, single
 from .gradients import Call, gradient_of, prepare_backward
-from .operations import COMPARISONS, FAST, HALVES, PRECISE, WIDENED_BY_AUTOCAST, evaluate
+from .operations import (
+    COMPARISONS,
+    FAST,
+    HALVES,
+    PRECISE,
+    WIDENED_BY_AUTOCAST,
+    decomposition,
+    reference,
+)
 from .planner import plan_expression
 from .routes import ROUTES
 from .tracing import DIVISIONS, GELU_FORMS
@@ -39,13 +47,15 @@ def declare(
     label = label or overload_name.partition(".")[0]
     formals = [formal.split() for formal in rest.partition(")")[0].split(", ")]
     run_time = tuple([words[1].partition("=")[0] for words in formals if words[0] == "Scalar"])
+    # A given reference is in terms of ATen already. The fast ops have no decomposition.
+    if overload_name not in FAST:
+        derived = options.get("reference") or (lambda *args: decomposition(*call(*args)))
+        options["decomposition"] = derived
     if "aten" not in options:
-        options.setdefault("reference", partial(_evaluate, call))
+        options.setdefault("reference", lambda *args: reference(*call(*args)))
     CALLS[overload_name] = call
-    gradient = gradient_of(label, call) if differentiable else None
-    planner = partial(_plan, label, call)
-    options |= {"gradient": gradient, "run_time": run_time, "inlines_floats": True}
-    return define(Op(schema, planner, ROUTES, **options))
+    options |= {"gradient": gradient_of(label, call) if differentiable else None}
+    return define(Op(schema, partial(_plan, label, call), ROUTES, run_time=run_time, **options))
 
 
 def _plan(name: str, call: Callable[..., Call], target: Target, *args: Any) -> Plan | Decline:
@@ -53,11 +63,6 @@ def _plan(name: str, call: Callable[..., Call], target: Target, *args: Any) -> P
         return plan_expression(name, target, *call(*args))
     except ValueError as error:
         return Decline(str(error))
-
-
-def _evaluate(call: Callable[..., Call], *args: Any) -> Any:
-    results = evaluate(*call(*args))
-    return results if len(results) > 1 else results[0]
 
 
 def _plain(op: str, inputs: int) -> Callable[..., Call]:
