@@ -18,6 +18,11 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
+def check_out_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and not dtype.is_floating_point:
+        raise ValueError(f"out_dtype must be a floating-point dtype, but got {dtype}")
+
+
 def servable(grad: Tensor, row_dims: int = 1) -> Tensor:
     """An incoming gradient, copied if its strides could be more than a kernel can follow."""
     return grad.contiguous() if row_dims > 1 or grad.dim() > OUTER_AXES + 1 else grad

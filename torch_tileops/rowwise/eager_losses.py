@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .common import widened
+from .common import check_out_dtype, widened
 
 REDUCTIONS = ("none", "mean", "sum")
 STATISTICS = ("loss", "share", "peak", "scale")
@@ -38,8 +38,7 @@ def cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, *options: An
     *namesakes, softcap, out_dtype = options
     if out_dtype is None:
         return F.cross_entropy(_capped(x, softcap), target, weight, *namesakes)
-    if not out_dtype.is_floating_point:
-        raise ValueError(f"out_dtype must be a floating-point dtype, but got {out_dtype}")
+    check_out_dtype(out_dtype)
     wide = torch.promote_types(widened(x.dtype), out_dtype)
     target = target.to(wide) if target.is_floating_point() else target
     weight = None if weight is None else weight.to(wide)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .common import widened
+from .common import check_out_dtype, widened
 
 DType = torch.dtype | None
 Shape = Sequence[int]
@@ -32,22 +32,23 @@ def rms_norm(
     weight_offset: float,
     out_dtype: DType,
 ) -> Tensor:
+    check_out_dtype(out_dtype)
     if bias is None and not weight_offset and _is_plain(x, out_dtype, weight):
-        return _laid_out(torch.rms_norm(x, shape, weight, eps))
+        return _laid_out(torch.rms_norm(x, shape, weight, eps), x)
     if bias is not None and list(bias.shape) != list(shape):
         raise RuntimeError(f"bias must have the shape {list(shape)}, but has {list(bias.shape)}")
     scale = None if weight is None else _wide(weight, x) + weight_offset
     y = torch.rms_norm(_wide(x, x), shape, scale, eps)
-    return _laid_out((y if bias is None else y + bias).to(out_dtype or x.dtype))
-
-
-def _laid_out(y: Tensor) -> Tensor:
-    """As on a GPU, where PyTorch's result is contiguous unless the input is channels-last."""
-    return y if y.is_nested or is_channels_last(y.stride()) else y.contiguous()
+    return _laid_out((y if bias is None else y + bias).to(out_dtype or x.dtype), x)
 
 
 def is_channels_last(strides: Sequence[int]) -> bool:
-    return len(strides) in (4, 5) and strides[1] == 1 and strides[-1] > 1
+    """On a GPU, PyTorch's `rms_norm` keeps this layout, and makes every other one contiguous."""
+    return len(strides) in (4, 5) and 0 < strides[1] < strides[-1]
+
+
+def _laid_out(y: Tensor, x: Tensor) -> Tensor:
+    return y if x.is_nested or is_channels_last(x.stride()) else y.contiguous()
 
 
 def add_rms_norm(
@@ -74,6 +75,7 @@ def layer_norm(
     cudnn_enable: bool,
     out_dtype: DType,
 ) -> Tensor:
+    check_out_dtype(out_dtype)
     if _is_plain(x, out_dtype, weight, bias):
         return F.layer_norm(x, shape, weight, bias, eps)
     y = F.layer_norm(_wide(x, x), shape, _wide(weight, x), _wide(bias, x), eps)
