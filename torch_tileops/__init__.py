@@ -1,12 +1,14 @@
 """PyTorch ops written as CuTeDSL kernels. Importing this registers `torch.ops.tileops.*`."""
 
-from . import explaining
+from . import explaining, nn
 from .explaining import explain
 from .functions import *
+from .integrations.backend import backend
+from .integrations.switch import disable, enable
 from .runtime.counters import stats
 from .runtime.modes import Declined, mode
 
 __version__ = "0.1.0"
 
-__all__ = ["Declined", "explain", "mode", "stats"]
+__all__ = ["Declined", "backend", "disable", "enable", "explain", "mode", "nn", "stats"]
 __all__ += explaining.NAMES

@@ -25,7 +25,7 @@ def intercept(op: Op, library: torch.library.Library) -> None:
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         complete = op.complete(args, kwargs)
-        for kind in map(type, tensors_in(complete)):
+        for kind in [type(x) for x in tensors_in(complete)]:
             if kind.__torch_dispatch__ not in KNOWN_DISPATCH:
                 return rules.get(kind.__name__, Op.eager)(op, *complete)
         return onward.call_boxed(keys, *args, **kwargs)

@@ -1,0 +1,132 @@
+"""The `tileops` backend: what it takes from Inductor, and that the results stand."""
+
+import importlib.metadata
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+import torch_tileops as tileops
+from support import KERNEL_DEVICE, as_tuple, run_python
+from torch_tileops.integrations import rewriting
+from torch_tileops.runtime.geometry import TYPICAL_GPUS
+
+BF16 = torch.bfloat16
+VOCABULARY = 50257
+
+
+@pytest.fixture(autouse=True)
+def planning_for_an_h100(monkeypatch):
+    monkeypatch.setattr(rewriting, "gpu_of", lambda device: TYPICAL_GPUS[90])
+    torch._dynamo.reset()
+    tileops.backend.rewritten.clear()
+
+
+def ops_in(lines):
+    return [line.partition("tileops.")[2].partition("(")[0] for line in lines]
+
+
+def taken_from(function, *shapes):
+    """Traces on the meta device, so that large shapes cost nothing."""
+    lines = []
+
+    def backend(graph, _):
+        lines.extend(rewriting.rewrite(graph))
+        return graph
+
+    inputs = [
+        torch.empty(shape, dtype=BF16 if len(shape) > 1 else torch.int64, device="meta")
+        for shape in shapes
+    ]
+    results = torch.compile(function, backend=backend, fullgraph=True)(*inputs)
+    for got, wanted in zip(as_tuple(results), as_tuple(function(*inputs)), strict=True):
+        assert (got.shape, got.dtype) == (wanted.shape, wanted.dtype)
+    return ops_in(lines)
+
+
+def head_and_loss(x, w, target):
+    logits = F.linear(x, w)
+    return F.cross_entropy(logits.float().view(-1, w.shape[0]), target), logits
+
+
+def overwritten_logits(x, target):
+    wide = x.float()
+    x.zero_()
+    return F.cross_entropy(wide, target)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "ops"),
+    [
+        (lambda x: x.sum(1), [(2, 2**22)], ["sum"]),
+        (lambda x: torch.argmax(x, dim=-1), [(4096, VOCABULARY)], ["argmax"]),
+        (lambda x: F.softmax(x / 0.7, -1, _stacklevel=5), [(8, 128256)], ["softmax"]),
+        (lambda x: x.float().log_softmax(-1), [(2048, 131072)], ["log_softmax"]),
+        (lambda a, b: a @ b, [(8, 512, 768), (768, VOCABULARY)], ["matmul"]),
+        (head_and_loss, [(8, 512, 768), (VOCABULARY, 768), (4096,)], ["linear", "cross_entropy"]),
+        (head_and_loss, [(8, 512, 768), (128256, 768), (4096,)], ["cross_entropy"]),
+    ],
+)
+def test_it_takes_the_calls_that_kernels_win(function, shapes, ops):
+    assert taken_from(function, *shapes) == ops
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (lambda x: x.softmax(-1), [(16384, 4096)]),
+        (lambda x: (x * x).sum(1), [(2, 2**22)]),
+        (lambda x: (x.sum(1), x.amax(1)), [(2, 2**22)]),
+        (lambda x: (x * 2).softmax(-1), [(4096, VOCABULARY)]),
+        (lambda x: x.softmax(-1) * 2, [(4096, VOCABULARY)]),
+        (lambda x: x.double().sum(1), [(2, 2**22)]),
+        (lambda x: x.sum(axis=1), [(2, 2**22)]),
+        (lambda x, w: F.linear(x, w), [(4096, 4096), (4096, 4096)]),
+        (overwritten_logits, [(4096, VOCABULARY), (4096,)]),
+    ],
+)
+def test_it_leaves_what_inductor_fuses_or_does_as_well(function, shapes):
+    assert taken_from(function, *shapes) == []
+
+
+@pytest.mark.parametrize("options", [{"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
+def test_a_rewritten_graph_gives_eagers_loss_and_gradient(options):
+    device = KERNEL_DEVICE or "cpu"
+
+    def loss(logits, target):
+        return F.cross_entropy(logits.float(), target, label_smoothing=0.1)
+
+    compiled = torch.compile(loss, backend=tileops.backend, fullgraph=True, **options)
+    launches = tileops.stats().launches
+    for rows in (5, 6, 7) if "dynamic" in options else (5, 5, 5):
+        x = torch.randn(rows, VOCABULARY, dtype=BF16, device=device, requires_grad=True)
+        target = torch.randint(VOCABULARY, (rows,), device=device)
+        for_each = [f(x, target) for f in (compiled, loss)]
+        ours, eager = ([y, *torch.autograd.grad(y, x)] for y in for_each)
+        torch.testing.assert_close(ours, eager, rtol=2**-7, atol=1e-7)
+    assert set(ops_in(tileops.backend.rewritten)) == {"cross_entropy"}
+    assert (tileops.stats().launches > launches) == bool(KERNEL_DEVICE)
+
+
+def test_inductors_options_are_checked_and_applied():
+    x = torch.ones(3, device=KERNEL_DEVICE or "cpu")
+    with pytest.raises(Exception, match="Unexpected optimization option"):
+        torch.compile(torch.sin, backend=tileops.backend, options={"nothing": 1})(x)
+    graphs = []
+    options = {"post_grad_custom_post_pass": lambda graph: graphs.append(str(graph))}
+    torch.compile(torch.cos, backend=tileops.backend, options=options)(x)
+    assert len(graphs) == 1 and "aten.cos" in graphs[0]
+
+
+@pytest.mark.skipif(
+    not importlib.metadata.entry_points(group="torch_dynamo_backends", name="tileops"),
+    reason="the package is not installed",
+)
+def test_it_is_found_by_name_without_an_import():
+    code = """
+        import sys, torch
+        compiled = torch.compile(torch.sin, backend="tileops")
+        assert compiled(torch.zeros(3)).tolist() == [0] * 3
+        print(sys.modules["torch_tileops"].backend.rewritten)
+    """
+    assert "deque([]" in run_python(code)

@@ -1,0 +1,46 @@
+"""The backend of `torch.compile(model, backend="tileops")`."""
+
+import collections
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from ..runtime.modes import log
+
+MAX_REMEMBERED = 1000
+
+
+class Backend:
+    """Gives our kernels the calls on which they beat Inductor, and Inductor the rest."""
+
+    compiler_name = __name__ = "tileops"
+
+    def __init__(self) -> None:
+        self.rewritten: collections.deque[str] = collections.deque(maxlen=MAX_REMEMBERED)
+        """A line for each call that was taken, the latest last."""
+
+    def __call__(
+        self,
+        graph: torch.fx.GraphModule,
+        example_inputs: Sequence[Any],
+        mode: str | None = None,
+        options: dict[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        from . import inductor, rewriting
+
+        compiler = torch._TorchCompileInductorWrapper(mode, options, None)
+        inductor.prepare()
+        for line in rewriting.rewrite(graph):
+            log.info(line)
+            self.rewritten.append(line)
+        return compiler(graph, example_inputs)
+
+    def reset(self) -> None:
+        """Called by `torch.compiler.reset`."""
+        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
+
+        reset_cudagraph_trees()
+
+
+backend = Backend()
