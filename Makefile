@@ -5,7 +5,7 @@ PYTHON := .venv/bin/python
 SETUP := .venv/.ready
 endif
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench fuzz sanitize
 
 demo: $(SETUP)
 	$(PYTHON) -m torch_tileops demo
@@ -20,6 +20,18 @@ lint: $(SETUP)
 
 bench: $(SETUP)
 	$(PYTHON) -m benchmarks $(ARGS)
+
+fuzz: $(SETUP)
+	PYTHONPATH=.:test:$$PYTHONPATH $(PYTHON) -m fuzz $(ARGS)
+
+# Without the caching allocator, every tensor ends where the sanitizer thinks it does.
+TOOLS ?= memcheck racecheck synccheck
+sanitize: $(SETUP)
+	for tool in $(TOOLS); do \
+	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=.:test:$$PYTHONPATH compute-sanitizer --tool $$tool \
+	    --error-exitcode 1 --target-processes all --kernel-name kns=tileops_ \
+	    $(PYTHON) -m fuzz --sanitizer --cases 5000 $(ARGS) || exit; \
+	done
 
 .venv/.ready: pyproject.toml setup.py
 	python3 -m venv .venv

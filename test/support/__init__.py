@@ -14,7 +14,7 @@ ROOT = Path(__file__).parents[2]
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 KERNEL_DEVICE = launcher.backend.lower() if launcher.backend else None
-if torch.cuda.is_available():
+if torch.cuda.device_count():  # Unlike `is_available`, this still allows a fork.
     assert KERNEL_DEVICE, launcher.absence
 elif KERNEL_DEVICE == "cuda":
     KERNEL_DEVICE = None  # A driver, but no visible GPU.

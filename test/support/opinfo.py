@@ -93,7 +93,7 @@ def check_samples(entry, device, dtype):
             with warnings.catch_warnings(action="ignore"):
                 reached = _check_call(entry, args, kwargs)
         except Exception as error:
-            error.add_note(f"in {entry.name} of {tree_map(_summary, (args, kwargs))}")
+            error.add_note(f"in {entry.name} of {tree_map(summary, (args, kwargs))}")
             raise
         tensors = _tensors((args, kwargs))
         # A few of PyTorch's samples are on the CPU whatever device is asked for.
@@ -192,5 +192,5 @@ def _leaf(x):
     return x
 
 
-def _summary(x):
+def summary(x):
     return f"{x.dtype}{list(x.shape)}{x.stride()}" if isinstance(x, torch.Tensor) else x

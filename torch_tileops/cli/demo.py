@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import functional as F
 
 from .. import functions
 from ..explaining import explain
@@ -33,7 +34,9 @@ EXAMPLES = (
     Example("sum", torch.sum, ((1, 2**20),), torch.float32, {"dim": 1}),
     Example("argmax", torch.argmax, ((1, 128256),), torch.float32, {"dim": 1}),
     Example("var_mean", torch.var_mean, ((8, 2**22),), torch.bfloat16, {"dim": 1}),
-    Example("logsumexp", torch.logsumexp, ((4096, 50257),), torch.bfloat16, {"dim": 1}),
+    Example("softmax", torch.softmax, ((1, 128256),), torch.float32, {"dim": 1}),
+    Example("swiglu", lambda a, b: F.silu(a) * b, ((4096, 14336),) * 2, torch.bfloat16, {}),
+    Example("linear", F.linear, ((2048, 768), (50257, 768)), torch.bfloat16, {}),
 )
 
 

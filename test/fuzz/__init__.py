@@ -1,0 +1,1 @@
+"""A seeded differential fuzzer: `make fuzz`, and under compute-sanitizer, `make sanitize`."""

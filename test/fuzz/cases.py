@@ -1,0 +1,114 @@
+"""One case: draw a call, run it forward and backward in force mode, and compare with eager."""
+
+import math
+import warnings
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+import torch_tileops as tileops
+from support import as_tuple
+from support.accuracy import to_float64
+from support.opinfo import check_same_error, summary
+from torch_tileops.runtime.registry import OPS
+
+from .draws import DRAWS, SPECIALS, Draw
+
+RUNNING_MEANS = ("var_mean", "std_mean", "layer_norm")
+"""Eager's mean of a row with an infinity is that or NaN, depending on where it stands."""
+
+
+def run_case(entry, seed, device, guarded, most=2**17):
+    """False if no kernel was able to serve the call. Raises if a result is wrong."""
+    specials = (math.nan,) if entry.name in RUNNING_MEANS else SPECIALS
+    draw = Draw(f"{entry.name} {seed}", device, most, specials)
+    args, kwargs = DRAWS[entry.name](draw, entry.name, draw.choice(entry.dtypes))
+    routes = next((op.routes for op in OPS.values() if op.name == entry.name), ())
+    route = draw.choice(routes) if routes and draw.random() < 0.5 else None
+    try:
+        with warnings.catch_warnings(action="ignore"), tileops.mode("force", route=route):
+            _compare(entry, args, kwargs, guarded, draw)
+    except tileops.Declined:
+        return False
+    except Exception as error:
+        error.add_note(
+            f"{entry.name} seed {seed} route {route}: {tree_map(summary, (args, kwargs))}"
+        )
+        raise
+    return True
+
+
+def _compare(entry, args, kwargs, guarded, draw):
+    # Where eager's result is not finite, its gradient is an accident of its formula.
+    differentiate = not draw.specials and not entry.name.endswith("_")
+    weights = []
+
+    def outcome(function, args):
+        args = tree_map_only(torch.Tensor, lambda x: _own_copy(x, differentiate), args)
+        results = as_tuple(function(*args, **kwargs))
+        if entry.name.endswith("_"):  # What lies around the destination counts too.
+            return [results[0].as_strided([_span(results[0])], [1], 0)]
+        outputs = [y for y in results if y.requires_grad]
+        if not outputs:
+            return results
+        weights[:] = weights or [draw.tensor(y.shape, y.dtype, -1, 1) for y in outputs]
+        inputs = [x for x in tree_leaves(args) if torch.is_tensor(x) and x.requires_grad]
+        seeds = [weight.to(y.dtype) for weight, y in zip(weights, outputs, strict=True)]
+        return [*results, *torch.autograd.grad(outputs, inputs, seeds, materialize_grads=True)]
+
+    try:
+        entry.eager(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
+    except (RuntimeError, TypeError):
+        return check_same_error(entry, args, kwargs)
+    if entry.name == "aminmax":  # Older releases of PyTorch have no gradient for it.
+        differentiate = False
+    eager = outcome(entry.eager, args)
+    with guarded:
+        ours = outcome(entry.ours, args)
+    guarded.check()
+
+    ours, eager = ([y.detach().cpu() for y in ys] for ys in (ours, eager))
+    assert [(y.dtype, y.shape) for y in ours] == [(y.dtype, y.shape) for y in eager]
+    if not all(_equal(a, b).all() for a, b in zip(ours, eager, strict=True)):
+        assert not entry.exact or differentiate, "an exact result differs"
+        terms = max(x.numel() for x in tree_leaves(args) if torch.is_tensor(x))
+        for number, each in enumerate(
+            zip(ours, eager, outcome(entry.eager, to_float64(args)), strict=True)
+        ):
+            _assert_near(*each, terms, f"result {number}")
+
+
+def _own_copy(x, differentiate):
+    """With the same strides, offset and surroundings."""
+    memory = x.detach().as_strided([_span(x)], [1], 0).clone()
+    view = memory.as_strided(x.shape, x.stride(), x.storage_offset())
+    return view.requires_grad_(differentiate and x.is_floating_point())
+
+
+def _span(x):
+    return x.untyped_storage().nbytes() // x.itemsize
+
+
+def _equal(a, b):
+    return (a == b) | (a.isnan() & b.isnan())
+
+
+def _assert_near(ours, eager, truth, terms, label):
+    """Twice eager's worst error and one rounding, beyond the noise of a float32 sum of `terms`.
+
+    One case often has too few results for the comparison in support/accuracy.py, which an eager
+    result that happens to be exact would fail.
+    """
+    truth = truth.detach().cpu()
+    settled = _equal(ours, eager) | _equal(ours, truth.to(ours.dtype))
+    if settled.all():
+        return
+    assert ours.is_floating_point(), f"{label} differs"
+    info = torch.finfo(ours.dtype)
+    ours, eager, truth = (x.double() for x in (ours, eager, truth))
+    finite = truth.nan_to_num(0, 0, 0).abs()
+    noise = 2**-18 * max(finite.max(), math.sqrt(terms / ours.numel()), 1)
+    allowed = 2 * (eager - truth).nan_to_num(0, 0, 0).abs().max() + info.eps * finite + noise
+    wrong = ~(settled | ((ours - truth).abs() <= allowed))
+    shown = (x[wrong][:3].tolist() for x in (ours, eager, truth))
+    assert not wrong.any(), "{} has {} for eager's {} and the exact {}".format(label, *shown)

@@ -1,0 +1,90 @@
+"""Runs every op's plan with guard bytes around each buffer that it writes."""
+
+import dataclasses
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from torch_tileops.runtime import dispatch, geometry, kernels, wire
+from torch_tileops.runtime.plan import Plan, Reference, Source, TensorMap
+from torch_tileops.runtime.registry import OPS
+
+GUARD_BYTES = 256
+FILL = 0xFF  # NaN in every float dtype, which shows a buffer that is read before it is written.
+
+
+class Guarded(TorchDispatchMode):
+    """The launcher allocates buffers itself, so these are handed to it as further arguments."""
+
+    def __init__(self):
+        super().__init__()
+        self.guards, self.kernels = [], set()
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace != "tileops":
+            return func(*args, **(kwargs or {}))
+        op = OPS[func.name().removeprefix("tileops::")]
+        args = op.complete(args, kwargs or {})
+        if op.steps:
+            with self:
+                return op.steps(*args)
+        plan = dispatch.plan_call(op, args)
+        if not isinstance(plan, Plan):
+            return op.call(*args)
+        results = self._run(op, plan, args)
+        return tuple(results) if len(results) > 1 else next(iter(results), None)
+
+    def _run(self, op, plan, args):
+        device = dispatch.device_of(geometry.tensors_in(args))
+        slots = [x for pair in zip(args, op.is_run_time, strict=True) for x in _slots(*pair)]
+        buffers = [b and self._allocate(b, device) for b in (*plan.outputs, *plan.scratch)]
+        launches = [
+            launch._replace(
+                params=[_as_argument(p, len(slots)) for p in wire.flatten(launch.params)]
+            )
+            for launch in plan.launches
+        ]
+        gpu, index = geometry.installed_gpu(device.index), device.index or 0
+        loaded = [kernels.kernel(launch.kernel, gpu, index, op.name) for launch in launches]
+        self.kernels.update(launch.kernel for launch in launches)
+        words = wire.encode(Plan(plan.route, (), launches), loaded)
+        torch.ops._tileops.run(slots + [slots[0] if b is None else b for b in buffers], words)
+        return buffers[: len(plan.outputs)]
+
+    def _allocate(self, buffer, device):
+        shape, strides, dtype = buffer
+        span = torch.empty_strided(shape, strides, dtype=dtype, device="meta").untyped_storage()
+        size = span.nbytes() + 2 * GUARD_BYTES
+        memory = torch.full((size,), FILL, dtype=torch.uint8, device=device)
+        self.guards += memory[:GUARD_BYTES], memory[-GUARD_BYTES:]
+        start = GUARD_BYTES // dtype.itemsize
+        return memory.new_empty(0, dtype=dtype).set_(
+            memory.untyped_storage(), start, shape, strides
+        )
+
+    def check(self):
+        guards, self.guards = self.guards, []
+        assert not guards or (torch.cat(guards) == FILL).all(), "a guard byte was written"
+
+
+def _slots(value, is_run_time):
+    """As `geometry.describe` numbers them. The launcher reads a 0-d CPU tensor as a number."""
+    if isinstance(value, list):
+        return [x for item in value for x in _slots(item, is_run_time)]
+    if isinstance(value, torch.Tensor):
+        return [value]
+    if is_run_time and value is not None:
+        return [torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)]
+    return []
+
+
+def _as_argument(param, first):
+    if isinstance(param, TensorMap):
+        return dataclasses.replace(param, base=_as_argument(param.base, first))
+    if isinstance(param, Reference) and param.source == Source.BUFFER_ADDRESS:
+        return Reference(Source.ARGUMENT_ADDRESS, first + param.index, param.offset)
+    return param

@@ -1,0 +1,32 @@
+"""A quick run of the fuzzer."""
+
+import pytest
+import torch
+
+import torch_tileops as tileops
+from fuzz.cases import run_case
+from fuzz.draws import DRAWS, Draw
+from fuzz.guards import Guarded
+from support.entries import ENTRIES
+
+each_entry = pytest.mark.parametrize("entry", ENTRIES, ids=lambda entry: entry.name)
+
+
+@each_entry
+def test_random_calls_agree_with_eager(entry, gpu):
+    guarded = Guarded()
+    assert sum(run_case(entry, seed, gpu, guarded) for seed in range(6)) and guarded.kernels
+
+
+@each_entry
+def test_every_op_has_draws_that_eager_takes(entry):
+    args, kwargs = DRAWS[entry.name](Draw(0, "cpu", 256), entry.name, entry.dtypes[0])
+    assert entry.ours(*args, **kwargs) is not None
+
+
+def test_a_stray_write_is_noticed(gpu):
+    with Guarded() as guarded:
+        result = tileops.sum(torch.ones(3, 5, device=gpu), 1)
+    result.as_strided([4], [1]).zero_()
+    with pytest.raises(AssertionError, match="guard byte"):
+        guarded.check()

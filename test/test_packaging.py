@@ -1,0 +1,36 @@
+"""A wheel, built from an sdist, works outside the checkout."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+
+import pytest
+
+from support import ROOT
+
+pytestmark = pytest.mark.network
+
+SHIPPED = ("pyproject.toml", "setup.py", "README.md", "csrc", "torch_tileops")
+
+
+def test_an_installed_wheel_runs_the_demo_and_builds_its_launcher(tmp_path):
+    source, site = tmp_path / "source", tmp_path / "site"
+    source.mkdir()
+    for name in SHIPPED:
+        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
+    subprocess.run([sys.executable, "-m", "build", source], check=True, capture_output=True)
+    (wheel,) = source.glob("dist/*-py3-none-any.whl")
+    zipfile.ZipFile(wheel).extractall(site)
+
+    def output_of(*arguments):
+        env = os.environ | {"PYTHONPATH": str(site), "TILEOPS_CACHE_DIR": str(tmp_path / "cache")}
+        return subprocess.check_output([sys.executable, *arguments], cwd=site, env=env, text=True)
+
+    where = "from torch_tileops.runtime import build; print(build._sources())"
+    assert output_of("-c", where).strip() == str(site / "torch_tileops" / "csrc")
+    assert "correct" in output_of("-m", "torch_tileops", "demo")
+    assert f"launcher  {tmp_path}/cache/launcher-" in output_of("-m", "torch_tileops", "doctor")
+    (entry_points,) = site.glob("*.dist-info/entry_points.txt")
+    assert "tileops = torch_tileops:backend" in entry_points.read_text()
