@@ -4,11 +4,23 @@ from . import explaining, nn
 from .explaining import explain
 from .functions import *
 from .integrations.backend import backend
+from .integrations.patching import patch, unpatch
 from .integrations.switch import disable, enable
 from .runtime.counters import stats
 from .runtime.modes import Declined, mode
 
 __version__ = "0.1.0"
 
-__all__ = ["Declined", "backend", "disable", "enable", "explain", "mode", "nn", "stats"]
+__all__ = [
+    "Declined",
+    "backend",
+    "disable",
+    "enable",
+    "explain",
+    "mode",
+    "nn",
+    "patch",
+    "stats",
+    "unpatch",
+]
 __all__ += explaining.NAMES

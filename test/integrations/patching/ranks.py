@@ -1,0 +1,59 @@
+"""One of two gloo processes, which checks every way to spread a patched model over both."""
+
+import copy
+import datetime
+import itertools
+
+import torch
+import torch.distributed as dist
+from integrations.patching.models import assert_same, batch, gradients, step, tiny_model
+from torch.distributed.fsdp import fully_shard
+
+import torch_tileops as tileops
+
+
+def replicated(model, mesh):
+    return torch.nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def sharded(model, mesh):
+    for layer in model.model.layers:
+        fully_shard(layer, mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+def with_sharded_head(model, mesh):
+    tied = model.config.tie_word_embeddings
+    fully_shard([model.model.embed_tokens, model.lm_head] if tied else model.lm_head, mesh=mesh)
+    fully_shard(model.model.norm, mesh=mesh)
+    return sharded(model, mesh)
+
+
+def main(rank, store):
+    timeout = datetime.timedelta(minutes=5)
+    dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
+    mesh = dist.init_device_mesh("cpu", (2,))
+    torch.manual_seed(0)
+    ways = replicated, sharded, with_sharded_head
+    for family, spread, patch_first in itertools.product(("llama", "qwen2"), ways, (False, True)):
+        print(family, spread.__name__, patch_first, flush=True)
+        original, batches = tiny_model(family), [batch(), batch()]
+        model = copy.deepcopy(original)
+        each = [step(original, inputs) for inputs in batches]
+        expected = {name: (each[0][name] + each[1][name]) / 2 for name in gradients(original)}
+
+        if patch_first:
+            tileops.patch(model)
+        wrapper = spread(model, mesh)
+        if not patch_first:
+            tileops.patch(wrapper)
+        for _ in range(2):
+            model.zero_grad()
+            output = wrapper(**batches[rank])
+            output.loss.backward()
+        assert ("logits" in output) == (spread is with_sharded_head)
+        actual = gradients(model)
+        if spread is not replicated:
+            actual = {name: gradient.full_tensor() for name, gradient in actual.items()}
+        assert_same(actual, expected)
+    dist.destroy_process_group()

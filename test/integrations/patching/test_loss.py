@@ -1,0 +1,195 @@
+"""What a causal language model does with its labels, and what it returns."""
+
+import copy
+import dataclasses
+import pickle
+
+import pytest
+import torch
+from integrations.patching.models import (
+    VOCABULARY,
+    assert_same,
+    batch,
+    calls_of,
+    gradients,
+    ops_of,
+    step,
+    tiny_model,
+    twins,
+)
+
+import torch_tileops as tileops
+
+SHIFTED = torch.arange(24).view(2, 12)
+
+
+@pytest.mark.parametrize("keep_logits", [False, True])
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {"num_items_in_batch": 50},
+        {"num_items_in_batch": torch.tensor(50)},
+        {"shift_labels": SHIFTED},
+        {"shift_labels": SHIFTED, "ignore_index": 5, "num_items_in_batch": 7},
+        {"shift_labels": SHIFTED[:, :3].contiguous(), "logits_to_keep": 3},
+        {"shift_labels": SHIFTED[:, :2].contiguous(), "logits_to_keep": torch.tensor([1, 7])},
+        {"position_ids": torch.stack([torch.arange(12), torch.arange(12) % 5]), "use_cache": False},
+    ],
+    ids="+".join,
+)
+def test_arguments_are_honoured(arguments, keep_logits):
+    model, patched = twins(tiny_model("gemma2"), keep_logits=keep_logits)
+    inputs = batch() | arguments
+    assert_same(step(patched, inputs), step(model, inputs))
+
+
+def test_labels_may_be_passed_by_position():
+    (model, patched), (tokens, labels) = twins(tiny_model()), batch().values()
+    args = tokens, None, None, None, None, labels
+    torch.testing.assert_close(patched(*args).loss, model(*args).loss)
+    assert "linear_cross_entropy" in ops_of(patched, *args)
+    with pytest.raises(TypeError, match="multiple values"):
+        patched(*args, input_ids=tokens)
+
+
+@pytest.mark.parametrize(("counted", "rows"), [(1, 128), (100, 256), (200, 512), (249, 512)])
+def test_ignored_tokens_stay_out_of_the_head(counted, rows):
+    (model, patched), inputs = twins(tiny_model()), batch(2, 256)
+    inputs["labels"][:, :-counted] = -100
+    assert_same(step(patched, inputs), step(model, inputs))
+    assert len(dict(calls_of(patched, **inputs))["linear_cross_entropy"][0]) == rows
+
+
+def test_a_batch_without_labels_has_zero_gradients():
+    (_, patched), inputs = twins(tiny_model()), batch(2, 256)
+    inputs["labels"].fill_(-100)
+    assert step(patched, inputs)["loss"].isnan()
+    results = step(patched, inputs | {"num_items_in_batch": 3})
+    assert not any(result.any() for result in results.values())
+
+
+def test_labels_of_another_shape_are_an_error():
+    _, patched = twins(tiny_model())
+    labels = torch.full((2, 200), -100)
+    with pytest.raises((ValueError, RuntimeError), match="size"):
+        patched(batch(2, 256)["input_ids"], labels=labels)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_reading_skipped_logits_names_the_switch(family):
+    (model, patched), inputs = twins(tiny_model(family)), batch()
+    output, as_tuple = patched(**inputs), patched(**inputs, return_dict=False)
+    for read in (
+        lambda: output.logits,
+        lambda: output["logits"],
+        lambda: output[1],
+        lambda: as_tuple[1].shape,
+        lambda: as_tuple[1][0],
+        lambda: as_tuple[1] / 2,
+        lambda: torch.softmax(as_tuple[1], -1),
+    ):
+        with pytest.raises(RuntimeError, match="keep_logits=True"):
+            read()
+    assert isinstance(output, type(model(**inputs)))
+    assert output[0] is output.loss and output[2] is output.past_key_values
+    assert len(as_tuple) == len(model(**inputs, return_dict=False))
+
+
+@torch.no_grad()
+def test_an_output_without_logits_can_be_walked_and_copied():
+    (model, patched), inputs = twins(tiny_model()), batch() | {"output_hidden_states": True}
+    output = patched(**inputs, use_cache=False)
+    torch.testing.assert_close(output.hidden_states, model(**inputs).hidden_states)
+    for other in (
+        torch.utils._pytree.tree_map(torch.clone, output),
+        type(output)(dict(output)),
+        dataclasses.replace(output),
+        copy.deepcopy(output),
+        pickle.loads(pickle.dumps(output)),
+    ):
+        assert list(other) == ["loss", "hidden_states"] and other.loss == output.loss
+    assert "loss=" in repr(output)
+
+
+def test_the_switch_keeps_the_logits_and_their_gradient():
+    (model, patched), inputs = twins(tiny_model()), batch()
+    assert tileops.patch(patched, keep_logits=True).replaced[""] == "cross_entropy"
+    for each in (model, patched):
+        output = each(**inputs)
+        (output.loss + output.logits.square().mean()).backward()
+    assert_same(gradients(patched), gradients(model))
+
+
+def test_training_without_labels_returns_logits():
+    (model, patched), tokens = twins(tiny_model()), batch()["input_ids"]
+    torch.testing.assert_close(patched(tokens).logits, model(tokens).logits)
+
+
+def test_a_loss_function_of_the_users_is_called():
+    (model, patched), inputs = twins(tiny_model()), batch()
+    model.loss_function = patched.loss_function = lambda logits, **_: logits.square().mean()
+    assert_same(step(patched, inputs), step(model, inputs))
+    assert "loss_function" in tileops.patch(patched).left[""]
+
+
+class Doubling(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+def wrap(head):
+    inner = head.forward
+    head.forward = lambda x: 2 * inner(x)
+
+
+HEAD_CHANGES = {
+    "hook": lambda head: head.register_forward_hook(lambda _, args, y: 2 * y),
+    "pre-hook": lambda head: head.register_forward_pre_hook(lambda _, args: 2 * args[0]),
+    "backward hook": lambda head: head.register_full_backward_hook(lambda _, dx, dy: (2 * dx[0],)),
+    "backward pre-hook": lambda head: head.register_full_backward_pre_hook(
+        lambda _, dy: (2 * dy[0],)
+    ),
+    "wrapper": wrap,
+    "subclass": lambda head: setattr(head, "__class__", Doubling),
+    "parametrization": torch.nn.utils.parametrizations.weight_norm,
+}
+
+
+@pytest.mark.parametrize("change", HEAD_CHANGES)
+def test_a_head_that_changes_after_the_patch_is_called(change):
+    (model, patched), inputs = twins(tiny_model()), batch()
+    for each in (model, patched):
+        HEAD_CHANGES[change](each.lm_head)
+    assert_same(step(patched, inputs), step(model, inputs))
+    assert "linear_cross_entropy" not in ops_of(patched, **inputs)
+    assert "lm_head has a hook" in tileops.patch(patched).replaced[""]
+
+
+def test_a_global_hook_sees_every_module():
+    (model, patched), inputs = twins(tiny_model()), batch()
+    seen = []
+    with torch.nn.modules.module.register_module_forward_hook(lambda m, *_: seen.append(type(m))):
+        model(**inputs), patched(**inputs)
+    assert seen[: len(seen) // 2] == seen[len(seen) // 2 :]
+
+
+def test_a_new_head_with_a_bias_is_fused():
+    (model, patched), inputs = twins(tiny_model()), batch()
+    model.lm_head = torch.nn.Linear(32, VOCABULARY)
+    patched.lm_head = copy.deepcopy(model.lm_head)
+    assert_same(step(patched, inputs), step(model, inputs))
+    assert "linear_cross_entropy" in ops_of(patched, **inputs)
+
+
+@pytest.mark.cuda
+def test_a_training_step_can_be_captured_in_a_graph():
+    (_, patched), inputs = twins(tiny_model().cuda().bfloat16()), batch(2, 256, "cuda")
+    inputs["labels"][:, :200] = -100
+    with torch.no_grad():
+        patched(**inputs)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph):
+            loss = patched(**inputs).loss
+        inputs["labels"].copy_(inputs["input_ids"])
+        graph.replay()
+        torch.testing.assert_close(loss, patched(**inputs).loss, rtol=1e-3, atol=0)

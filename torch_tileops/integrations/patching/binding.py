@@ -1,0 +1,130 @@
+"""Gives one module another `forward`, and takes it away again.
+
+The new `forward` is a method in the instance's `__dict__`, so the class, the parameters and the
+hooks stay as they are. A wrapper that is put around it later keeps it for good, which is why it
+looks at a flag on every call.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn.modules import module as module_hooks
+
+Forward = Callable[..., Any]
+
+PATCHED = "_tileops_patched"
+KEEP_LOGITS = "_tileops_keep_logits"
+REPLICATE = "_replicate_for_data_parallel"
+
+
+class Replacement(NamedTuple):
+    """What stands in for one class's `forward`."""
+
+    forward: Forward
+    op: Callable[[Any], str]
+    """Names the op that a module will use. Raises `Unfit` if the module is better left alone."""
+    when_compiled: bool = False
+    """Otherwise `torch.compile` sees the original, which it can fuse with its neighbours."""
+
+
+class Unfit(Exception):
+    """Why a module is left alone."""
+
+
+def install(module: nn.Module, replacement: Replacement) -> None:
+    state, slot, original = vars(module), _slot(module), type(module).forward
+    if not _is_as_shipped(original):
+        raise Unfit("other code has replaced or wrapped its class's forward")
+    if not _is_wrapped(module, slot):
+        state[slot] = MethodType(_switching(original, replacement), module)
+    elif PATCHED not in state:
+        raise Unfit("its forward is wrapped; patch the model before wrapping it")
+    state[PATCHED] = True
+    state[REPLICATE] = MethodType(_replicate_for_data_parallel, module)
+
+
+def remove(module: nn.Module) -> None:
+    state, slot = vars(module), _slot(module)
+    if PATCHED not in state:
+        return
+    state.pop(KEEP_LOGITS, None)
+    state.pop(REPLICATE, None)
+    if _is_wrapped(module, slot):
+        state[PATCHED] = False
+        return
+    del state[PATCHED]
+    if slot == "forward":
+        state.pop(slot, None)
+    else:
+        state[slot] = MethodType(type(module).forward, module)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether calling this module does more than its class's `forward`, or ours."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or module_hooks._global_forward_hooks
+        or module_hooks._global_forward_pre_hooks
+        or module_hooks._global_backward_hooks
+        or module_hooks._global_backward_pre_hooks
+        or _is_wrapped(module, "forward")
+    )
+
+
+def _slot(module: nn.Module) -> str:
+    """Under Accelerate's device hooks, the real `forward` has another name."""
+    return "_old_forward" if {"_hf_hook", "_old_forward"} <= vars(module).keys() else "forward"
+
+
+def _is_wrapped(module: nn.Module, slot: str) -> bool:
+    if slot not in module.__dict__:
+        return False
+    method = module.__dict__[slot]
+    if not isinstance(method, MethodType):
+        return True
+    # `functools.wraps` copies attributes, so the mark of our functions is a link to themselves.
+    function = method.__func__
+    return function is not type(module).forward and getattr(function, "ours", None) is not function
+
+
+def _is_as_shipped(function: Any) -> bool:
+    """Whether this function, and all that it wraps, was written in PyTorch or Transformers."""
+    package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
+    inner = getattr(function, "__wrapped__", None)
+    return package in ("torch", "transformers") and (inner is None or _is_as_shipped(inner))
+
+
+@functools.cache
+def _switching(original: Forward, replacement: Replacement) -> Forward:
+    faster, when_compiled = replacement.forward, replacement.when_compiled
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        current = type(self).forward  # Other tools swap a module's class, or its forward.
+        if current is original and getattr(self, PATCHED, False):
+            if when_compiled or not is_dynamo_compiling():
+                return faster(self, *args, **kwargs)
+        return current(self, *args, **kwargs)
+
+    # Dynamo limits the compiles of each code object, so every class gets its own.
+    forward.__code__ = forward.__code__.replace(co_qualname=original.__qualname__)
+    forward.__doc__ = original.__doc__
+    # With `__wrapped__` instead, Accelerate would strip this function along with its own wrappers.
+    vars(forward).update(__signature__=inspect.signature(original), ours=forward)
+    return forward
+
+
+def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
+    """`DataParallel` copies the `__dict__`, whose methods would run on the first GPU's module."""
+    replica = type(self)._replicate_for_data_parallel(self)
+    del vars(replica)[REPLICATE]
+    if "forward" in vars(self) and not _is_wrapped(self, "forward"):
+        replica.forward = MethodType(vars(self)["forward"].__func__, replica)
+    return replica

@@ -1,0 +1,120 @@
+"""Replacements for the parts of a Hugging Face decoder layer.
+
+They call every projection as a module, so adapters, hooks and sharding see what they saw before.
+Arguments keep the names that the originals have.
+"""
+
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import activations
+
+from ... import functions as ops
+from .binding import Replacement, Unfit, is_watched
+
+SILU = "silu"
+ACTIVATIONS: dict[type, str] = {
+    nn.SiLU: SILU,
+    activations.SiLUActivation: SILU,
+    activations.GELUActivation: "none",
+    activations.GELUTanh: "tanh",
+    activations.NewGELUActivation: "tanh",
+    activations.FastGELUActivation: "tanh",
+    activations.AccurateGELUActivation: "tanh",
+}
+"""SiLU, or the `approximate` of a GELU."""
+
+THEIR_ROPE, OUR_ROPE = "apply_rotary_pos_emb", "_tileops_rope"
+
+
+def _norm(self: Any, hidden_states: Tensor) -> Tensor:
+    weight = self.weight
+    dtype = hidden_states.dtype
+    if dtype != weight.dtype:
+        dtype = torch.promote_types(dtype, weight.dtype)
+    shape = hidden_states.shape[-1:]
+    return ops.rms_norm(hidden_states, shape, weight, self.variance_epsilon, out_dtype=dtype)
+
+
+def _offset_norm(self: Any, x: Tensor) -> Tensor:
+    return ops.rms_norm(x, x.shape[-1:], self.weight, self.eps, weight_offset=1, out_dtype=x.dtype)
+
+
+def _kind_of(activation: nn.Module) -> str | None:
+    """None if the activation has to be called."""
+    kind = ACTIVATIONS.get(type(activation))
+    return None if kind is None or is_watched(activation) else kind
+
+
+def _gated(kind: str, gate: Tensor, up: Tensor) -> Tensor:
+    return ops.swiglu(gate, up) if kind == SILU else ops.geglu(gate, up, kind)
+
+
+def _gated_mlp(self: Any, x: Tensor) -> Tensor:
+    if not (kind := _kind_of(self.act_fn)):
+        return type(self).forward(self, x)
+    return self.down_proj(_gated(kind, self.gate_proj(x), self.up_proj(x)))
+
+
+def _packed_mlp(self: Any, hidden_states: Tensor) -> Tensor:
+    if not (kind := _kind_of(self.activation_fn)):
+        return type(self).forward(self, hidden_states)
+    return self.down_proj(_gated(kind, *self.gate_up_proj(hidden_states).chunk(2, -1)))
+
+
+def _mlp(self: Any, hidden_states: Tensor) -> Tensor:
+    if not (kind := _kind_of(self.act)):
+        return type(self).forward(self, hidden_states)
+    x = self.c_fc(hidden_states)
+    return self.dropout(self.c_proj(ops.silu(x) if kind == SILU else ops.gelu(x, kind)))
+
+
+def _op_for(activation: nn.Module, with_silu: str, with_gelu: str) -> str:
+    if type(activation) not in ACTIVATIONS:
+        raise Unfit(f"its activation, {type(activation).__name__}, is neither SiLU nor GELU")
+    return with_silu if ACTIVATIONS[type(activation)] == SILU else with_gelu
+
+
+NORM = Replacement(_norm, lambda _: "rms_norm")
+OFFSET_NORM = Replacement(_offset_norm, lambda _: "rms_norm")
+GATED_MLP = Replacement(_gated_mlp, lambda mlp: _op_for(mlp.act_fn, "swiglu", "geglu"))
+PACKED_MLP = Replacement(_packed_mlp, lambda mlp: _op_for(mlp.activation_fn, "swiglu", "geglu"))
+MLP = Replacement(_mlp, lambda mlp: _op_for(mlp.act, "silu", "gelu"))
+
+
+def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    if q.dtype == k.dtype == cos.dtype:
+        return ops.rope(q, k, cos, sin)
+    # Wider tables widen the original's results, and with them the cache and the attention weights.
+    common = torch.promote_types(q.dtype, k.dtype)
+    results = ops.rope(q.to(common), k.to(common), cos, sin)
+    dtypes = [torch.promote_types(x.dtype, cos.dtype) for x in (q, k)]
+    return tuple(y.to(dtype) for y, dtype in zip(results, dtypes, strict=True))
+
+
+def attention(cls: Any, source: ModuleType) -> Replacement:
+    """The class's own `forward`, in which one global name is exchanged for ours.
+
+    So masks, caches and attention backends remain those of the installed Transformers.
+    """
+    original, code = cls.forward, cls.forward.__code__
+    names = tuple(OUR_ROPE if name == THEIR_ROPE else name for name in code.co_names)
+    forward = FunctionType(
+        code.replace(co_names=names),
+        original.__globals__,
+        argdefs=original.__defaults__,
+        closure=original.__closure__,
+    )
+    forward.__kwdefaults__ = original.__kwdefaults__
+    setattr(source, OUR_ROPE, _rope)
+
+    def op(_: nn.Module) -> str:
+        if THEIR_ROPE not in code.co_names:
+            raise Unfit(f"its forward does not call {THEIR_ROPE}")
+        if not getattr(source, THEIR_ROPE).__module__.startswith(("transformers.", "kernels.")):
+            raise Unfit(f"other code has replaced {THEIR_ROPE}")
+        return "rope"
+
+    return Replacement(forward, op)

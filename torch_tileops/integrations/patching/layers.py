@@ -1,0 +1,46 @@
+"""Replacements for the layers of `torch.nn`. Arguments keep the names that the originals have."""
+
+import torch
+from torch import Tensor, nn
+
+from ... import functions as ops
+from .binding import Replacement, Unfit
+
+ALIGNMENT = 8
+"""cuBLAS has its fast kernels for 16-bit rows that are multiples of 16 bytes."""
+PLAIN = (nn.Parameter, Tensor)
+"""Subclasses, such as quantised and sharded weights, know PyTorch's ops and not ours."""
+
+
+def _has_16_bit_products(weight: Tensor) -> bool:
+    if weight.dtype == torch.float32:
+        return weight.is_cuda and torch.is_autocast_enabled("cuda")
+    return weight.dtype in (torch.float16, torch.bfloat16)
+
+
+def _layer_norm(self: nn.LayerNorm, input: Tensor) -> Tensor:
+    return ops.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+def _rms_norm(self: nn.RMSNorm, x: Tensor) -> Tensor:
+    return ops.rms_norm(x, self.normalized_shape, self.weight, self.eps)
+
+
+def _linear(self: nn.Linear, input: Tensor) -> Tensor:
+    weight, bias = self.weight, self.bias
+    if type(weight) in PLAIN and type(input) in PLAIN and _has_16_bit_products(weight):
+        return ops.linear(input, weight, bias)
+    return nn.functional.linear(input, weight, bias)
+
+
+def _op_of_linear(module: nn.Linear) -> str:
+    if module.in_features % ALIGNMENT == 0 and module.out_features % ALIGNMENT == 0:
+        raise Unfit(f"its sizes are multiples of {ALIGNMENT}, where cuBLAS is as fast")
+    return "linear"
+
+
+REPLACEMENTS: dict[type, Replacement] = {
+    nn.LayerNorm: Replacement(_layer_norm, lambda _: "layer_norm"),
+    nn.RMSNorm: Replacement(_rms_norm, lambda _: "rms_norm"),
+    nn.Linear: Replacement(_linear, _op_of_linear, when_compiled=True),
+}
