@@ -52,7 +52,7 @@ def work(job: Job, results: Connection) -> None:
             results.send(row)
     except Exception as error:  # The other jobs' results are still worth having.
         traceback.print_exc()
-        results.send({"contender": ", ".join(job.contenders), "failed": repr(error)[:200]})
+        results.send({"contender": ", ".join(job.contenders), "failed": repr(error)})
     job.turns.leave(job.number)
 
 

@@ -5,6 +5,7 @@ import gc
 import importlib.util
 import statistics
 import time
+import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -31,15 +32,18 @@ class Job(NamedTuple):
 
 
 def measure(job: Job) -> Iterator[Row]:
-    names = list(job.contenders)
-    if "liger" in names and (job.tiny or not importlib.util.find_spec("liger_kernel")):
-        names.remove("liger")
-        yield {"contender": "liger", "skipped": "it needs a GPU and liger-kernel"}
-    if not names:
-        return
-    compiles = names[0] in COMPILED
-    if not job.tiny:
-        _round(steps_of(job.workload, ["eager"] if compiles else names, "rehearsal"))
+    names, compiles = [], job.contenders[0] in COMPILED
+    for name in job.contenders:
+        if name == "liger" and (job.tiny or not importlib.util.find_spec("liger_kernel")):
+            yield {"contender": name, "skipped": "it needs a GPU and liger-kernel"}
+            continue
+        try:
+            size: Size = "tiny" if job.tiny else "rehearsal"
+            _round(steps_of(job.workload, ["eager" if compiles else name], size))
+            names.append(name)
+        except Exception as error:  # The other contenders are still worth timing.
+            traceback.print_exc()
+            yield {"contender": name, "failed": repr(error)}
         _free_memory()
 
     if compiles:

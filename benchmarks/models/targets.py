@@ -11,7 +11,7 @@ FORMATS = {
     "distance": "{:.5f} from the f32 curve",
     "result": "result {:.6g}",
     "skipped": "skipped: {}",
-    "failed": "FAILED: {}",
+    "failed": "FAILED: {:.200}",
 }
 
 

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 Size = Literal["full", "rehearsal", "tiny"]
-"""A rehearsal has the full widths, so it needs the same kernels, but takes little memory."""
+"""A rehearsal has the full width and length, so it loads the same kernels in little memory."""
 Step = Callable[[], Tensor]
 """Returns the loss, or the last tokens."""
 
@@ -40,7 +40,7 @@ def _decoder(cls: Any, mlp: int, vocabulary: int, size: Size) -> Any:
     config = cls.config_class(
         num_hidden_layers=4 if size == "full" else 1,
         hidden_size=4096 // shrink,
-        intermediate_size=mlp // shrink,
+        intermediate_size=mlp if size == "full" else mlp // 32,
         num_attention_heads=32,
         num_key_value_heads=8,
         head_dim=128 // shrink,
