@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_tileops as tileops
@@ -69,8 +70,21 @@ def compile_ahead(cases: Collection[Case]) -> None:
 
 def _compile(index: int) -> None:
     case = _cases[index]
-    with tileops.mode("force"):
-        inputs = case.inputs("meta")
-        explanation = explain_call(case.name, lambda: case.ours(*inputs), "sm_90")
-    if explanation.route:
-        explanation.ptx()
+    inputs = case.inputs("meta")
+    with tileops.mode("force"), _Compiling():
+        results = [y for y in tree_leaves(case.ours(*inputs)) if y.requires_grad]
+        torch.autograd.backward(results, [torch.empty_like(y) for y in results])
+
+
+class _Compiling(TorchDispatchMode):
+    """Compiles the kernels of each op that meta tensors pass through."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def call() -> Any:
+            return func(*args, **(kwargs or {}))
+
+        if func.namespace == "tileops":
+            explanation = explain_call(func.name(), call, "sm_90")
+            if explanation.route:
+                explanation.ptx()
+        return call()
