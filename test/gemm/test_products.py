@@ -53,6 +53,21 @@ def operands(m, n, k, layouts="rc", batch=(), **options):
     )
 
 
+def geometries(*tensors):
+    return [geometry.geometry_of(x, slot) for slot, x in enumerate(tensors)]
+
+
+def target_for(route):
+    return geometry.Target(geometry.installed_gpu(0), force=True, route=route)
+
+
+def run(plan, *tensors):
+    """A plan that writes to one of `tensors`, as those for ATen's `out=` overloads do."""
+    card = geometry.installed_gpu(0)
+    loaded = [kernels.kernel(launch.kernel, card, 0, "mm") for launch in plan.launches]
+    assert torch.ops._tileops.run(tensors, wire.encode(plan, loaded)) == []
+
+
 def whole_numbers(*tensors):
     """Small integers, whose sums are exact in f32 in any order."""
     return [x.mul_(2).round_() for x in tensors]
@@ -128,18 +143,22 @@ def test_a_batch_may_exceed_a_grids_second_dimension(route, gpu):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_a_given_result_is_filled_and_its_padding_is_left_alone(route, dtype, gpu):
-    card = geometry.installed_gpu(0)
     for (n, start), k in itertools.product(((136, 0), (136, 1), (131, 0)), (72, 2200)):
         a, b = whole_numbers(*operands(70, n, k, batch=(2,), device=gpu))
         frame = torch.full((2, 70, 144), torch.nan, dtype=dtype, device=gpu)
         expected, out = frame.clone(), frame[..., start : start + n]
         expected[..., start : start + n] = a.double() @ b.double()
-
-        left, right, given = (geometry.geometry_of(x, i) for i, x in enumerate((a, b, out)))
-        plan = recipes.bmm(geometry.Target(card, True, route), left, right, dtype, given)
-        loaded = [kernels.kernel(launch.kernel, card, 0, "bmm") for launch in plan.launches]
-        assert torch.ops._tileops.run([a, b, out], wire.encode(plan, loaded)) == []
+        left, right, given = geometries(a, b, out)
+        run(recipes.bmm(target_for(route), left, right, dtype, given), a, b, out)
         assert_same(frame, expected)
+
+
+def test_a_sum_in_place_adds_the_product_once(route, gpu):
+    a, b, c = whole_numbers(*operands(1300, 1700, 8, device=gpu), matrix(1300, 1700, device=gpu))
+    expected, one = (c.double() + a.double() @ b.double()).to(c.dtype), None
+    left, right, both = geometries(a, b, c)
+    run(recipes.addmm(target_for(route), both, left, right, None, one, one, both), a, b, c)
+    assert_same(c, expected)
 
 
 def test_expanded_stepped_and_negated_operands_are_served(route, gpu):

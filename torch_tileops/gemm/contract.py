@@ -30,6 +30,12 @@ MERGE_COLUMNS = 4
 MERGE_LOADS = 8
 """In flight for each thread."""
 
+WMMA_PADDING = VECTOR
+"""Elements after each line of a tile, which put eight successive lines on different banks."""
+
+Tile = tuple[int, int, int]
+"""M, N and K of one step."""
+
 
 class Epilogue(NamedTuple):
     """How sums become results."""
@@ -44,8 +50,7 @@ class Config(NamedTuple):
     dtype: torch.dtype
     k_major: tuple[bool, bool]
     """Of A and of B."""
-    tile: tuple[int, int, int]
-    """M, N and K of one step."""
+    tile: Tile
     epilogue: Epilogue
     variant: str
     """WMMA loads "aligned" or "shifted". WGMMA stores "boxes", "shifted", "pairs" or "scalar"."""
@@ -63,6 +68,9 @@ class Work(NamedTuple):
     """Tiles are walked down and then across bands of this many tile rows, for reuse in the L2."""
     width: Any
     """The columns of a tile. WGMMA may use fewer than it computes, if B is K-major."""
+    last_row: Any
+    last_column: Any
+    """No tile starts further on. A ragged one may be moved back to overlap its neighbour."""
     splits: Any
     split_length: Any
     """A multiple of the tile's K. No split is empty, unless K is 0."""
@@ -106,6 +114,8 @@ class Ring(NamedTuple):
 
     stages: Any
     stage_bytes: Any
+    loaded_bytes: Any
+    """The part of a stage that TMA fills."""
     a_bytes: Any
     b_bytes: Any
 
@@ -138,6 +148,12 @@ def wmma_tile_shape(config: Config, operand: int) -> tuple[int, int]:
     """The lines of an operand's tile in shared memory, and their length without padding."""
     rows, depth = config.tile[operand], config.tile[2]
     return (rows, depth) if config.k_major[operand] else (depth, rows)
+
+
+def wmma_shared_bytes(tile: Tile, stages: int) -> int:
+    """Enough for any layout."""
+    depth = tile[2]
+    return stages * ITEMSIZE * sum([x * depth + max(x, depth) * WMMA_PADDING for x in tile[:2]])
 
 
 def trades_registers(config: Config) -> bool:

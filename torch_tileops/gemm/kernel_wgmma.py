@@ -86,7 +86,7 @@ def _produce(config: Constexpr, p: WgmmaParams, maps: Any, full: Any, empty: Any
             cute.arch.mbarrier_wait(empty + stage, phase)
             if prims.elect_sync():
                 barrier = address_of(full + stage)
-                async_copy.expect_bytes(barrier, box_bytes * (config.tile[2] // BOX))
+                async_copy.expect_bytes(barrier, ring.loaded_bytes)
                 for i in cutlass.range_constexpr(config.tile[2] // BOX):
                     a = tiles + stage * ring.stage_bytes + i * box_bytes
                     at_a, at_b = (item.row, batches[0]), (item.column, batches[1])

@@ -20,6 +20,7 @@ from .contract import (
     ITEMSIZE,
     VECTOR,
     VECTOR_BYTES,
+    WMMA_PADDING,
     Config,
     Operand,
     Sink,
@@ -28,10 +29,8 @@ from .contract import (
     wmma_warps,
 )
 
-PADDING = VECTOR
-"""Elements after each line of a tile, which put eight successive lines on different banks."""
 SLAB_PADDING = 8
-"""The same for the f32 sums, which are stored two at a time."""
+"""After each row of f32 sums, which lanes store two at a time: it keeps four rows apart."""
 CELLS_IN_FLIGHT = 8
 
 
@@ -120,7 +119,7 @@ def _slab_pitch(config: Config) -> int:
 
 def _tile_elements(config: Config, operand: int) -> int:
     lines, length = wmma_tile_shape(config, operand)
-    return lines * (length + PADDING)
+    return lines * (length + WMMA_PADDING)
 
 
 def _stage_elements(config: Config) -> int:
@@ -132,7 +131,7 @@ def _own_lines(config: Config, operand: int) -> list[tuple[int, int]]:
     lines, length = wmma_tile_shape(config, operand)
     step = math.prod(wmma_warps(config)) * WARP * VECTOR // length
     assert step % VECTOR == 0 and lines % step == 0
-    return [(line, line * (length + PADDING) * ITEMSIZE) for line in range(0, lines, step)]
+    return [(line, line * (length + WMMA_PADDING) * ITEMSIZE) for line in range(0, lines, step)]
 
 
 def _stream(
@@ -146,7 +145,7 @@ def _stream(
         row, row_stride, k, k_stride = row + place, Int64(1), line, x.line_stride
     source = x.address + (batch * x.batch_stride + row * row_stride + k * k_stride) * ITEMSIZE
     shift = Int32(source) & (VECTOR_BYTES - 1) if config.variant == "shifted" else Int32(0)
-    target = ring + (operand * _tile_elements(config, 0) + line * (length + PADDING) + place)
+    target = ring + (operand * _tile_elements(config, 0) + line * (length + WMMA_PADDING) + place)
     return Stream(
         source=source - shift,
         shift=shift,
@@ -232,7 +231,7 @@ def _load_fragments(
     """A warp's fragments of A and of B, for the `index`-th 16 steps of K in a stage."""
     both = []
     for operand, load in enumerate((wmma.load_a, wmma.load_b)):
-        pitch = wmma_tile_shape(config, operand)[1] + PADDING
+        pitch = wmma_tile_shape(config, operand)[1] + WMMA_PADDING
         row_stride, k_stride = (pitch, 1) if config.k_major[operand] else (1, pitch)
         first = ring + (stage * _stage_elements(config) + corner[operand] * row_stride)
         first += operand * _tile_elements(config, 0) + index * SIDE * k_stride

@@ -14,10 +14,12 @@ from ..runtime.plan import (
     TensorMap,
     buffer_address,
     ceil_div,
+    scratch_bytes,
 )
 from .contract import (
     BOX,
     ITEMSIZE,
+    MAX_STAGES,
     MERGE_COLUMNS,
     MERGE_LOADS,
     MERGE_THREADS,
@@ -42,25 +44,42 @@ from .tiling import Tiling
 ONE = struct.unpack("q", struct.pack("d", 1))[0]
 """As a `Float64` parameter."""
 LINE_BYTES = BOX * ITEMSIZE
+SHIFT_BACK = True
+BAND = 16
+"""Tile rows. A wave of large tiles then covers a square, and 8 measured up to 1% slower."""
+MIN_STAGES, MIN_BYTES_IN_FLIGHT = 4, 64 * 1024
+"""A ring that reaches both in half of shared memory stops there, so the next kernel can start."""
+CTA_RESERVE = 512
+"""A multiprocessor has 1 KiB more than one CTA may use, and reserves as much for each CTA."""
 MAX_MERGE_SHIFT = 4
 """With 16 lanes on the splits, a warp still reads whole 32-byte sectors."""
 
 
-def allocate(buffers: list[Buffer], elements: int, dtype: torch.dtype) -> Reference:
-    """`buffers` are a plan's outputs and then its scratch."""
-    buffers.append(Buffer((elements,), (1,), dtype))
-    return buffer_address(len(buffers) - 1)
+class Scratch:
+    """A plan's temporaries. They share one buffer, since each allocation costs host time."""
+
+    def __init__(self, index: int) -> None:
+        self._start, self._bytes = buffer_address(index), 0
+
+    def reserve(self, count: int) -> Reference:
+        address = self._start + self._bytes
+        self._bytes += round_up(count, LINE_BYTES)
+        return address
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return (scratch_bytes(self._bytes),) if self._bytes else ()
 
 
 def multiply(
-    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, buffers: list[Buffer]
+    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, scratch: Scratch
 ) -> list[Launch]:
-    name, work = f"{problem.name}_{route}", _work(problem, tiles)
+    name, work = f"{problem.name}_{route}", _work(problem, route, tiles)
     sink, epilogue = _sink(problem)
     merges = []
     if work.splits > 1:
         pitch = round_up(problem.n, MERGE_COLUMNS)
-        parts = allocate(buffers, problem.batch * work.splits * problem.m * pitch, torch.float32)
+        parts = scratch.reserve(4 * problem.batch * work.splits * problem.m * pitch)
         merges.append(_merge(name, problem, parts, work.splits, sink, epilogue))
         sink = Sink(parts, problem.m, problem.n, pitch, 0, 0, 0, ONE, ONE)
         epilogue = Epilogue(torch.float32)
@@ -69,14 +88,21 @@ def multiply(
     return [_wgmma(name, gpu, problem, tiles, work, sink, epilogue), *merges]
 
 
-def _work(problem: Problem, tiles: Tiling) -> Work:
+def _work(p: Problem, route: str, tiles: Tiling) -> Work:
     rows, _, depth = tiles.tile
-    tiles_m, tiles_n = ceil_div(problem.m, rows), ceil_div(problem.n, tiles.width)
-    length = round_up(ceil_div(problem.k, tiles.splits), depth)
-    splits = ceil_div(problem.k, length) if problem.k else 1
-    items = problem.batch * splits * tiles_m * tiles_n
-    band = min(tiles.band, tiles_m)
-    return Work(items, tiles_m, tiles_n, band, tiles.width, splits, length, problem.k)
+    tiles_m, tiles_n = ceil_div(p.m, rows), ceil_div(p.n, tiles.width)
+    length = round_up(ceil_div(p.k, tiles.splits), depth)
+    splits = ceil_div(p.k, length) if p.k else 1
+    last = p.m, p.n
+    # TMA fills lines past an edge several times slower than it loads them, so ragged tiles move
+    # back. What they share is stored twice, with the same bits, which an in-place sum cannot bear.
+    if route != "wmma" and (p.out is None or p.addend is None) and SHIFT_BACK:
+        last = (
+            round_up(max(p.m - rows, 0), 1 if p.a.k_major else VECTOR),
+            round_up(max(p.n - tiles.width, 0), 2 if p.b.k_major else VECTOR),
+        )
+    items, band = p.batch * splits * tiles_m * tiles_n, min(BAND, tiles_m)
+    return Work(items, tiles_m, tiles_n, band, tiles.width, *last, splits, length, p.k)
 
 
 def _sink(problem: Problem) -> tuple[Sink, Epilogue]:
@@ -107,7 +133,7 @@ def _wmma(
     name: str, problem: Problem, tiles: Tiling, work: Work, sink: Sink, epilogue: Epilogue
 ) -> Launch:
     k_major, epilogue = (problem.a.k_major, problem.b.k_major), Epilogue(*epilogue[:2])
-    variant = "aligned" if problem.is_aligned or problem.k == 0 else "shifted"
+    variant = "aligned" if problem.is_aligned else "shifted"
     config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant, tiles.stages)
     a, b = [
         Operand(x.address, x.batch_stride, x.line_stride, int(not x.is_aligned))
@@ -132,12 +158,17 @@ def _wgmma(
     k_major = a.k_major, b.k_major
     config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant)
 
-    a_rows = min(rows, round_up(problem.m, 8)) if a.k_major else rows
-    b_rows = tiles.width if b.k_major else round_up(columns, BOX)
-    overhang = max(rows - a_rows - b_rows, columns - b_rows, 0) * LINE_BYTES
-    stage_bytes, fixed = (a_rows + b_rows) * depth * ITEMSIZE + overhang, ring_offset(config)
-    stages = min((gpu.shared_bytes - fixed) // stage_bytes, tiles.stages)
-    ring = Ring(stages, stage_bytes, a_rows * LINE_BYTES, b_rows * LINE_BYTES)
+    a_rows = min(rows, problem.m) if a.k_major else rows
+    b_rows = tiles.width if b.k_major else columns
+    a_bytes, b_bytes = [round_up(count, 8) * LINE_BYTES for count in (a_rows, b_rows)]
+    overhang = max(rows * LINE_BYTES - a_bytes, columns * LINE_BYTES, b_bytes) - b_bytes
+    stage_bytes, fixed = (a_bytes + b_bytes) * (depth // BOX) + overhang, ring_offset(config)
+    loaded_bytes = (a_rows + b_rows) * depth * ITEMSIZE
+    stages = (gpu.shared_bytes // 2 - CTA_RESERVE - fixed) // stage_bytes
+    if stages < MIN_STAGES or stages * loaded_bytes < MIN_BYTES_IN_FLIGHT:
+        stages = (gpu.shared_bytes - fixed) // stage_bytes
+    stages = min(stages, MAX_STAGES)
+    ring = Ring(stages, stage_bytes, loaded_bytes, a_bytes, b_bytes)
 
     maps = [_operand_map(a, a_rows), _operand_map(b, b_rows)]
     maps.append(_result_map(sink, problem.batch) if variant == "boxes" else maps[0])

@@ -26,9 +26,17 @@ class Matrix(NamedTuple):
     element_stride: int
 
     @property
+    def shape(self) -> tuple[int, int, int]:
+        return self.matrices, self.lines, self.length
+
+    @property
+    def strides(self) -> tuple[int, int, int]:
+        return self.batch_stride, self.line_stride, self.element_stride
+
+    @property
     def is_aligned(self) -> bool:
-        """Whether TMA and `cp.async` can read it in place."""
-        return (
+        """Whether TMA and `cp.async` can read it in place, or have nothing to read."""
+        return not (self.lines and self.length) or (
             self.element_stride == 1
             and (self.misalignment // ITEMSIZE | self.line_stride | self.batch_stride) % VECTOR == 0
             and self.length <= self.line_stride

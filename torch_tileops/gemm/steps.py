@@ -43,8 +43,9 @@ def locate(work: Work, item: Value, config: Config) -> Item:
     across, down = divide(index, cutlass.min(work.tiles_m - band * work.band, work.band))
     k_start = split * work.split_length
     k_stop = k_start + cutlass.min(work.k - k_start, work.split_length)
-    row = (band * work.band + down) * config.tile[0]
-    return Item(batch * work.splits + split, batch, row, across * work.width, k_start, k_stop)
+    row = cutlass.min((band * work.band + down) * config.tile[0], work.last_row)
+    column = cutlass.min(across * work.width, work.last_column)
+    return Item(batch * work.splits + split, batch, row, column, k_start, k_stop)
 
 
 def out_address(sink: Sink, epilogue: Epilogue, plane: Value, row: Value, column: Value) -> Value:

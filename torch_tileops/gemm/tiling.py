@@ -1,59 +1,90 @@
-"""Which tile, and how many splits of K, a product gets: those that a model finds fastest."""
+"""Which tile, and how many splits of K, a product gets: those that `costs` finds fastest."""
 
 from typing import NamedTuple
 
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
-from .contract import BOX
+from . import costs
+from .contract import BOX, VECTOR, Tile, wmma_shared_bytes
 from .problem import Problem, round_up
 
+SKINNY_ROWS = 128
+"""Up to here, one row of tiles covers M, so B is read once and memory is the limit."""
+MIN_WIDTH = 32
+"""Narrower tiles of B would only read A more often."""
 
-class Tiling(NamedTuple):
-    tile: tuple[int, int, int]
-    width: int
-    splits: int
-    stages: int = 32
-    band: int = 16
-    variant: str = ""
-
-
-WGMMA_TILES = [
+WGMMA_TILES = (
     (128, 256, 64),
     (128, 208, 64),
+    (128, 192, 64),
     (128, 128, 64),
     (128, 64, 128),
     (64, 128, 128),
     (64, 64, 128),
-]
+    (64, 32, 256),
+)
+"""The widths from 192 up fill the last wave. Small tiles are deep, to pay for fewer barriers."""
 
 
-def wgmma_options(gpu: Gpu, p: Problem) -> list[tuple[float, Tiling]]:
-    found = []
+class WmmaShape(NamedTuple):
+    tile: Tile
+    stages: int
+    ctas_per_sm: int
+    """As many as fit in an H100's shared memory and registers."""
+    step_us: float
+    """Of an H100's multiprocessor on aligned operands, for one step of one CTA."""
+    shifted_step_us: float | None
+    """None where repacking is always faster than shifting."""
+
+
+WMMA_SHAPES = (
+    WmmaShape((128, 256, 64), 3, 1, 1.25, None),
+    WmmaShape((128, 128, 64), 3, 1, 0.8, 1.43),
+    WmmaShape((64, 64, 64), 4, 3, 0.3, 0.66),
+    WmmaShape((32, 64, 128), 3, 2, 0.5, 0.85),
+)
+
+
+class Tiling(NamedTuple):
+    microseconds: float
+    tile: Tile
+    width: int
+    splits: int
+    stages: int = 0
+    """Of the WMMA kernel. WGMMA's follow from the rest."""
+
+
+def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
+    found, m, n, sms = [], p.m, p.n, gpu.sms
+    estimate = costs.wgmma_model(gpu, p)
     for tile in WGMMA_TILES:
         rows, columns, depth = tile
-        if rows > 64 >= p.m or columns >= 2 * max(p.n, 64):
+        # An MN-major tile that starts inside a cache line loads at half the rate.
+        if rows > 64 >= m or columns >= 2 * max(n, 64) or (columns % BOX and not p.b.k_major):
             continue
-        down, across = p.batch * ceil_div(p.m, rows), ceil_div(p.n, columns)
-        steps = ceil_div(p.k, depth)
-        for splits in {1, max(1, min(gpu.sms // (down * across), steps))}:
-            waves, width = ceil_div(down * across * splits, gpu.sms), columns
-            if p.b.k_major and (p.m <= 128 or across == 1):
-                width = round_up(ceil_div(p.n, waves * gpu.sms // (down * splits)), 8)
-                width = min(max(width, 32), round_up(p.n, 8))
-            step = max(rows * columns * 0.021, (min(rows, p.m) + width) * 1.5, 95) * depth / BOX
-            cost = waves * (ceil_div(steps, splits) * step + rows * columns * 0.03)
-            cost += (splits > 1) * (1300 + p.batch * splits * p.m * p.n * 0.002)
-            found.append((cost, Tiling(tile, width, splits)))
-    return sorted(found)
+        down, across = p.batch * ceil_div(m, rows), ceil_div(n, columns)
+        most = min(sms // (down * across), ceil_div(p.k, depth)) if may_split else 1
+        for splits in (1, most) if most > 1 else (1,):
+            waves, width = ceil_div(down * across * splits, sms), columns
+            if p.b.k_major and (m <= SKINNY_ROWS or across == 1):
+                share = ceil_div(n, waves * sms // (down * splits))
+                width = min(max(round_up(share, VECTOR), MIN_WIDTH), n)
+            items = down * ceil_div(n, width) * splits
+            found.append(Tiling(estimate(tile, width, splits, items), tile, width, splits))
+    return found
 
 
-def for_wgmma(gpu: Gpu, p: Problem) -> Tiling:
-    return wgmma_options(gpu, p)[0][1]
-
-
-def for_wmma(gpu: Gpu, p: Problem) -> Tiling:
-    if p.is_aligned and p.m > 64 and p.batch * p.m * p.n > 128 * 128 * gpu.sms:
-        return Tiling((128, 256, 64 if gpu.shared_bytes > 2**17 else 32), 256, 1, 3)
-    tiles = p.batch * ceil_div(p.m, 64) * ceil_div(p.n, 64)
-    splits = max(1, min(3 * gpu.sms // tiles, p.k // 256))
-    return Tiling((64, 64, 64), 64, splits, 4)
+def wmma_options(gpu: Gpu, p: Problem) -> list[Tiling]:
+    found, is_aligned = [], p.is_aligned
+    for (rows, columns, depth), stages, ctas, aligned_us, shifted_us in WMMA_SHAPES:
+        step_us = aligned_us if is_aligned else shifted_us
+        if step_us is None:
+            continue
+        if wmma_shared_bytes((rows, columns, depth), stages) > gpu.shared_bytes:
+            depth, step_us = depth // 2, step_us / 2
+        tiles, steps = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns), ceil_div(p.k, depth)
+        most = min(ctas * gpu.sms // tiles, steps)
+        for splits in (1, most) if most > 1 else (1,):
+            time = costs.wmma(gpu, p, step_us, tiles * splits, ceil_div(steps, splits), splits)
+            found.append(Tiling(time, (rows, columns, depth), columns, splits, stages))
+    return found

@@ -14,12 +14,15 @@ from ..primitives.arithmetic import select
 from ..primitives.convert import ELEMENT_TYPES, pack, permute_bytes
 from ..primitives.memory import load_global, load_shared, store_global, store_shared
 from ..primitives.ptx import Value
+from ..primitives.registers import update_in_place
 from ..primitives.sync import WARP
 from . import steps
 from .contract import BOX, ITEMSIZE, VECTOR, VECTOR_BYTES, WARP_ROWS, Config, Sink
 from .steps import Cell
 
 HALF = WARP_ROWS // 2
+ADDENDS_IN_FLIGHT = 32
+"""Beside 128 accumulators, more would spill."""
 
 
 class Block(NamedTuple):
@@ -53,7 +56,7 @@ def store(
     if config.epilogue.access == "bias":
         sums = steps.scale_and_add(sink, sums, _spread_bias(config, bias))
     elif config.epilogue.addend is not None:
-        sums = steps.scale_and_add(sink, sums, _load_addends(config, sink, block))
+        sums = _add_matrix(config, sink, block, sums)
     if config.epilogue.out.itemsize > ITEMSIZE:
         _store_directly(config, sink, block, sums)
         return
@@ -90,7 +93,7 @@ def _spread_bias(config: Config, bias: list[Value]) -> list[Value]:
     return values
 
 
-def _load_addends(config: Config, sink: Sink, block: Block) -> list[Value]:
+def _add_matrix(config: Config, sink: Sink, block: Block, sums: list[Value]) -> list[Value]:
     epilogue = config.epilogue
     assert epilogue.addend is not None
     count, size = 2 if epilogue.access == "pairs" else 1, epilogue.addend.itemsize
@@ -99,12 +102,16 @@ def _load_addends(config: Config, sink: Sink, block: Block) -> list[Value]:
     row_bytes = sink.addend_row_stride * size
     column_bytes = size if count == 2 else sink.addend_column_stride * size
     first = sink.addend + row * row_bytes + cutlass.Int64(column) * column_bytes
-    values = []
-    for down, across in _places(config, count):
-        address = first + down * row_bytes + across * column_bytes
-        words = load_global(address, 8 * size * count, (rows > down) & (columns > across))
-        values += steps.addend_values(words, epilogue, count)
-    return values
+    places, results = list(_places(config, count)), []
+    for start in range(0, len(sums), ADDENDS_IN_FLIGHT):
+        addends = []
+        for down, across in places[start // count : (start + ADDENDS_IN_FLIGHT) // count]:
+            address = first + down * row_bytes + across * column_bytes
+            words = load_global(address, 8 * size * count, (rows > down) & (columns > across))
+            addends += steps.addend_values(words, epilogue, count)
+        batch = steps.scale_and_add(sink, sums[start : start + len(addends)], addends)
+        results += update_in_place("", batch, [])  # Pins these sums ahead of the next loads.
+    return results
 
 
 def _store_directly(config: Config, sink: Sink, block: Block, sums: list[Value]) -> None:

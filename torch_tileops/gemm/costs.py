@@ -1,0 +1,85 @@
+"""Estimates of GPU time, in microseconds. The constants are fitted to random shapes on an H100.
+
+Half of the estimates of our kernels are within 7% of the measurement, and nine in ten within 25%.
+`benchmarks/sweep_matmul.py` checks the decisions that follow from them.
+"""
+
+import math
+from collections.abc import Callable
+
+from ..runtime.geometry import Gpu
+from ..runtime.plan import ceil_div
+from .contract import BOX, ITEMSIZE, Tile
+from .problem import Matrix, Problem
+
+LAUNCH = 2.3
+"""Of a kernel with next to nothing to do."""
+READ_RATE, WRITE_RATE = 2.85e6, 2e6
+"""Bytes per microsecond."""
+MERGE, MERGE_PER_BYTE = 0.85, 6e-7
+"""The second launch, and the partial sums' way through the L2."""
+REPACK, REPACK_RATE = 0.95, 1.3e6
+"""One more launch, and bytes of the operand per microsecond."""
+
+TENSOR_STEP, LEAST_STEP = 2e-5, 0.085
+"""For 64 of K on WGMMA: per element of the tile, and in all."""
+BARRIER_STEP = 0.01
+"""For each stage, however deep."""
+LINE_LOAD, STRADDLE_PENALTY = 1.56e-3, 1.6
+"""Per line of a box while every multiprocessor loads, and the factor if it spans two in the L2."""
+STORE = 3.7e-5
+"""Per element of a tile."""
+WMMA_EXTRA_STEPS = 1.5
+"""Filling the pipeline and storing the tile take as long as so many steps."""
+
+CUBLAS_LAUNCH, CUBLAS_PER_K, CUBLAS_MOST_FOR_K = 2.5, 3.5e-3, 2.5
+"""On odd shapes cuBLAS walks K slowly, up to where it splits it."""
+CUBLAS_RATES = {1: (1.48e6, 72e6), 2: (2.35e6, 128e6)}
+"""Bytes and multiplications per microsecond, by whether all its lines start on 4 bytes."""
+
+
+def _memory(p: Problem) -> float:
+    read = (p.a.elements + p.b.elements) * ITEMSIZE
+    return read / READ_RATE + p.batch * p.m * p.n * p.out_dtype.itemsize / WRITE_RATE
+
+
+def _merge(p: Problem, splits: int) -> float:
+    return MERGE + 4 * p.batch * p.m * p.n * splits * MERGE_PER_BYTE if splits > 1 else 0
+
+
+def wgmma_model(gpu: Gpu, p: Problem) -> Callable[[Tile, int, int, int], float]:
+    """`estimate(tile, width, splits, items)`, with the work that all tilings share done once."""
+    memory, sms = _memory(p) ** 3, gpu.sms
+    a_line, b_line = [
+        LINE_LOAD * (STRADDLE_PENALTY if x.line_stride % BOX else 1) for x in (p.a, p.b)
+    ]
+
+    def estimate(tile: Tile, width: int, splits: int, items: int) -> float:
+        rows, columns, depth = tile
+        height = min(rows, p.m)
+        loads = a_line * (height if p.a.k_major else rows) + b_line * width
+        step = max(TENSOR_STEP * rows * columns, LEAST_STEP, loads * min(items / sms, 1))
+        stage = step * depth / BOX + BARRIER_STEP
+        item = ceil_div(p.k, depth * splits) * stage + STORE * height * width
+        # The slower of the two limits counts, and the other a little if it is close.
+        return LAUNCH + math.cbrt((ceil_div(items, sms) * item) ** 3 + memory) + _merge(p, splits)
+
+    return estimate
+
+
+def wmma(gpu: Gpu, p: Problem, step: float, items: int, steps: int, splits: int) -> float:
+    busiest = ceil_div(items, gpu.sms) * (steps + WMMA_EXTRA_STEPS) * step
+    return LAUNCH + max(busiest, _memory(p)) + _merge(p, splits)
+
+
+def repack(x: Matrix) -> float:
+    return 0 if x.is_aligned else REPACK + x.elements * ITEMSIZE / REPACK_RATE
+
+
+def cublas_at_best(p: Problem) -> float:
+    """On an odd product. It was faster than this on one random shape in twenty, by 14% at most."""
+    starts = [x.misalignment // ITEMSIZE | x.line_stride | x.batch_stride for x in (p.a, p.b)]
+    byte_rate, multiply_rate = CUBLAS_RATES[math.gcd(2, p.pitch, *starts)]
+    moved = (p.a.elements + p.b.elements + p.batch * p.m * p.n) * ITEMSIZE
+    work = math.hypot(moved / byte_rate, p.batch * p.m * p.n * p.k / multiply_rate)
+    return CUBLAS_LAUNCH + work + min(CUBLAS_PER_K * p.k, CUBLAS_MOST_FOR_K)
