@@ -12,7 +12,7 @@ each_op = pytest.mark.parametrize("name", OPS)
 each_dtype = pytest.mark.parametrize("dtype", FLOATS, ids=str)
 
 # From scalars and parts of a warp to whole CTAs, aligned and peeled.
-SHAPES = [(301, 5), (70, 32), (301, 128), (45, 197), (19, 768), (11, 1001), (9, 4096)]
+SHAPES = [(301, 5), (70, 32), (70, 49), (301, 128), (45, 197), (19, 768), (11, 1001), (9, 4096)]
 
 
 @each_op

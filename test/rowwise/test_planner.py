@@ -57,7 +57,9 @@ def check_coverage(gpu, launch, route):
     config, p = launch.kernel.config, launch.params
     lanes, groups, span, splits, teams = p.layout
     loops = bool(config.named(contract.SUM))
-    assert launch.block == lanes * groups <= (contract.LOOP_THREADS if loops else 1024)
+    assert (
+        launch.block == lanes * groups <= (contract.loop_threads(config.pieces) if loops else 1024)
+    )
     assert launch.block % 32 == 0 and (lanes % 32 == 0 or lanes & (lanes - 1) == 0)
     assert launch.grid == teams * splits < 2**31 and launch.cluster <= gpu.max_cluster
     assert lanes >= (config.vector if config.peeled else 1) and lanes * config.pieces >= span
@@ -77,7 +79,9 @@ def check_alignment(launch, x):
         is_x = (view.address.source, view.address.index) == (Source.ARGUMENT_ADDRESS, 0)
         return is_x * x.misalignment + (row * view.strides[0] if view.strides else 0)
 
-    leader = contract.leader(config.operands)
+    leader = config.operands.index(
+        (config.named(contract.OUTPUT) or config.named(contract.INPUT))[0]
+    )
     for row in range(min(p.rows, 9)):
         head = (
             -start(p.views[leader], row) // config.operands[leader].dtype.itemsize % config.vector

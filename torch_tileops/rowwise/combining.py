@@ -90,7 +90,11 @@ class Combiner:
             return part + p.layout.lanes, trait.combine(so_far, loaded)
 
         def gather(nothing: State) -> State:
-            _, own = repeat(lambda c: (c[0] < p.parts) & (row < p.rows), (self.lane, nothing), add)
+            _, own = repeat(
+                lambda c: (c[0] < p.parts) & (Uint32(row) < Uint32(p.rows)),
+                (self.lane, nothing),
+                add,
+            )
             return steps.combine_in_warp(trait, own, minimum(p.layout.lanes, Int32(WARP)))
 
         return replace_if(p.phase == FINISH, state, gather)

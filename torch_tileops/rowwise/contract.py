@@ -10,8 +10,6 @@ import torch
 
 VECTOR_BYTES = 16
 MAX_THREADS = 1024
-LOOP_THREADS = 512
-"""In a CTA that sums columns. Its accumulators and the next row need 128 registers a thread."""
 OUTER_AXES = 3
 """Enough for a 4-d tensor in which no dimensions coalesce."""
 
@@ -20,6 +18,7 @@ INPUT, OUTPUT = "input", "output"  # Of the rows' shape.
 COLUMN, SUM = "column", "sum"  # One value for each column: read, or summed over the rows.
 TABLE = "table"  # One value for each column, which the formula looks up by itself.
 SCALAR, STATISTIC = "scalar", "statistic"  # One value for each row: read, or written.
+WITH_ROWS = (INPUT, OUTPUT, SCALAR)  # Those that have strides from row to row.
 
 # How an operand's vectors are reached.
 ALIGNED = "aligned"
@@ -94,7 +93,14 @@ class Params(NamedTuple):
     scratch: Any
 
 
-def leader(operands: tuple[Operand, ...]) -> int:
-    """The operand whose alignment decides where a row's vectors start."""
-    roles = [operand.role for operand in operands]
-    return roles.index(OUTPUT if OUTPUT in roles else INPUT)
+class ColumnParams(NamedTuple):
+    planes: Any
+    """A float32 array of (outputs, teams, width)."""
+    outputs: tuple[Any, ...]
+    teams: Any
+    width: Any
+
+
+def loop_threads(pieces: int) -> int:
+    """In a CTA that sums columns. A thread gets 128 registers for two vectors, or else 168."""
+    return 512 if pieces <= 2 else 384

@@ -21,7 +21,7 @@ from .contract import COLUMN, TABLE
 from .eager_losses import REDUCTIONS, STATISTICS, class_dim, gradient_strides
 from .planner import FLOATS, RowCall
 from .tiling import ROUTES
-from .totals import plan_totals
+from .totals import loss_totals
 
 DType = torch.dtype | None
 
@@ -87,8 +87,10 @@ def plan_forward(
     options = size_average, ignore_index, reduce, reduction, smoothing, softcap, out_dtype
     if decline := forward_objection(x, classes, weight, *options):
         return decline
-    name, dtype = "cross_entropy", out_dtype or x.dtype
-    call = _call(name, "CrossEntropy", x, classes, weight, ignore_index, smoothing, softcap)
+    dtype = out_dtype or x.dtype
+    call = _call(
+        "cross_entropy", "CrossEntropy", x, classes, weight, ignore_index, smoothing, softcap
+    )
     loss = call.allocate(classes.shape if reduction == "none" else (), dtype)
     planes = call.allocate((len(STATISTICS), *classes.shape), torch.float32)
     total = call.allocate((), torch.float32) if reduction == "mean" else None
@@ -101,8 +103,7 @@ def plan_forward(
     if reduction != "none":
         # The first planes of the statistics are the states of a sum, or of a weighted mean.
         outputs = [(loss, dtype), (total, torch.float32)] if total else [(loss, dtype)]
-        trait = "WeightedMeanOps" if total else "SumsOps"
-        totals = plan_totals(target.gpu, name, trait, outputs, planes, call.rows, 1, call.allocate)
+        totals = loss_totals(target.gpu, outputs, planes, call.rows, call.allocate)
     plan = call.plan(target, results, folds_columns=True)
     return plan if isinstance(plan, Decline) else plan._replace(launches=(*plan.launches, *totals))
 

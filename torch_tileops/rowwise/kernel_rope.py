@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from cutlass import Constexpr, Int32, Int64, Uint32, cute
+from cutlass import Constexpr, Int32, Int64, cute
 
 from ..primitives.arithmetic import select
 from ..primitives.control import when
@@ -12,6 +12,7 @@ from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from .contract import ALIGNED, INPUT, STRIDED, Operand
+from .place import divide
 from .rope import BLOCK, HEADS_PER_THREAD, Config, Heads, Params, Strided
 from .share import Cursor, Piece, load, store
 
@@ -29,9 +30,9 @@ def rope_kernel(p: Params, setup: Constexpr) -> None:
 def _rotate(p: Params, config: Config, arch: int) -> None:
     vector = config.vector
     number = cute.arch.block_idx()[0] * BLOCK + cute.arch.thread_idx()[0]
-    number, slot = _divmod(number, p.slots)
-    number, group = _divmod(number, p.groups)
-    sample, token = _divmod(number, p.tokens)
+    number, slot = divide(number, p.slots)
+    number, group = divide(number, p.groups)
+    sample, token = divide(number, p.tokens)
     exists, is_q = sample < p.samples, group < p.q_groups
     side = _either(is_q, p.q, p.k)
     first_head = select(is_q, group, group - p.q_groups) * HEADS_PER_THREAD
@@ -79,11 +80,6 @@ def _rotate(p: Params, config: Config, arch: int) -> None:
 
     for head, words in zip(own, inputs, strict=True):
         when(exists & (head < side.heads), partial(emit, head, words))
-
-
-def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
-    quotient = Int32(Uint32(a) // Uint32(b))
-    return quotient, a - quotient * b
 
 
 def _either(condition: Value, a: Any, b: Any) -> Any:

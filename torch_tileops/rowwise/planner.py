@@ -1,5 +1,6 @@
 """From a formula and its operands to a kernel variant, a route and its launches."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,7 +17,6 @@ from ..runtime.plan import (
     Reference,
     buffer_address,
     float32_bits,
-    scratch_bytes,
 )
 from . import tiling
 from .contract import (
@@ -34,25 +34,30 @@ from .contract import (
     SUM,
     VECTOR_BYTES,
     WHOLE,
+    WITH_ROWS,
     Config,
     Layout,
     Operand,
     Params,
     View,
 )
-from .totals import plan_totals
+from .totals import column_sums
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 MAX_COUNT = 2**30
 """Of rows, and of columns. Their numbers are 32-bit, with room for threads past the end."""
 STATE_BYTES = 16
 """The largest state of a formula's trait."""
-MIN_PEELED_VECTORS = 8
+MIN_PEELED_ROW = 12
 """In a shorter row, the head and the tail cost more than scalar accesses do."""
+SHORT_ROW, SHORT_VECTOR = 96, 4
+"""A peeled row needs a lane for each element of a vector, too many for a short row to repay."""
 SCALAR_TILE = 8
-TUNE = [(1, 0)]
+TUNE = [0]
 DATA_WORDS = 32
 """Registers for a thread's operands: half of what it may have."""
+LOOP_WORDS = 112
+"""Those for two rows and the sums, of the 168 that a thread with more than two vectors has."""
 
 SCATTERED = Decline("its dimensions are too far out of order; pass a contiguous tensor")
 
@@ -145,8 +150,8 @@ class RowCall:
                 return found
             route, launches, teams = found
         if self._sums and self.width:
-            sums, parts = list(self._sums.values()), (planes if teams else 0, teams, self.width)
-            launches += plan_totals(target.gpu, self.name, "SumsOps", sums, *parts, self.allocate)
+            sums = list(self._sums.values())
+            launches.append(column_sums(self.name, sums, planes if teams else 0, teams, self.width))
         scratch = tuple([buffer for buffer in self.buffers[results:] if buffer])
         return Plan(route, tuple(self.buffers[:results]), tuple(launches), scratch)
 
@@ -177,57 +182,61 @@ class RowCall:
             return 1
         if len(strides) == 1:
             return strides[0]
-        sizes, (steps,) = _coalesce(self.row_shape, [strides])
-        if len(sizes) > 1:
+        dims, _ = _coalesce(self.row_shape, [strides])
+        if len(dims) > 1:
             self._decline = SCATTERED
-        return steps[0]
+        return strides[dims[0]]
 
     def _row_launches(
         self, target: Target, reduces: bool, folds_columns: bool
     ) -> tuple[str, list[Launch], int] | Decline:
-        with_rows = [use for use in self._uses if use.role in (INPUT, OUTPUT, SCALAR)]
-        sizes, coalesced = _coalesce(self.outer_shape, [use.strides for use in with_rows])
-        if len(sizes) > OUTER_AXES:
-            return SCATTERED
-        strides = {use.name: own for use, own in zip(with_rows, coalesced, strict=True)}
-        vector, peeled, accesses = self._variant(strides)
+        sizes, uses = self.outer_shape, self._uses
+        if len(sizes) > 1:
+            dims, sizes = _coalesce(sizes, [use.strides for use in uses if use.strides])
+            if len(sizes) > OUTER_AXES:
+                return SCATTERED
+            uses = [
+                Use(*use[:-1], tuple([use.strides[dim] for dim in dims])) if use.strides else use
+                for use in uses
+            ]
+        leader, vector, peeled = self._variant(uses)
 
-        operands, views, words = [], [], {INPUT: 0, COLUMN: 0}
-        for use in self._uses:
-            size, access = use.dtype.itemsize, accesses.get(use.name, ALIGNED)
-            operands.append(Operand(use.name, use.role, use.dtype, access))
-            own = strides.get(use.name)
-            in_bytes = () if own is None else (*[s * size for s in own], 0, 0, 0)[:OUTER_AXES]
-            views.append(View(use.address, use.step * size, in_bytes))
-            if use.role in words:
+        operands, views = [], []
+        words = {INPUT: 0, COLUMN: 0}
+        spare = (0,) * (OUTER_AXES - len(sizes))
+        for use in uses:
+            name, role, dtype, address, _, step, strides = use
+            size, access = dtype.itemsize, ALIGNED if step == 1 else STRIDED
+            if role in words:
+                if step == 1 and vector > 1 and _is_shifted(use, leader, vector, peeled):
+                    access = SHIFTED
                 # Until it is cut out, a shifted vector takes the registers of two.
-                words[use.role] += max(vector * size // 4, 1) << (access == SHIFTED)
+                words[role] += vector * size // 4 << (access == SHIFTED)
+            operands.append(_operand(name, role, dtype, access))
+            in_bytes = (*[s * size for s in strides], *spare) if role in WITH_ROWS else ()
+            views.append(View(address, step * size, in_bytes))
 
-        held = words[INPUT] + words[COLUMN] * folds_columns
-        tiles = tuple([tile for tile in tiling.TILES if tile * held <= DATA_WORDS])
-        if self._sums or not tiles:
-            tiles = tiling.TILES[:1]
-        maps = any(use.role == OUTPUT for use in with_rows)
         work = tiling.Work(
             self.rows,
             self.width // vector,
-            tiles if vector > 1 else (SCALAR_TILE,),
+            _tiles(vector, words[INPUT], words[COLUMN] * folds_columns, len(self._sums)),
             vector if peeled else 1,
             reduces,
-            maps,
+            leader.role == OUTPUT,
             bool(self._sums),
+            peeled and self.width < SHORT_ROW,
         )
         chosen = tiling.choose(target.gpu, work, target.route)
         if isinstance(chosen, Decline):
             return chosen
         route, pieces, layout = chosen
         if self._sums:
-            planes = self.allocate((len(self._sums), layout.teams, self.width), torch.float32)
+            planes = self.allocate((len(self._sums) * layout.teams * self.width,), torch.float32)
             for i, name in enumerate(self._sums):
-                operands.append(Operand(name, SUM, torch.float32))
+                operands.append(_operand(name, SUM, torch.float32, ALIGNED))
                 views.append(View(planes + 4 * i * layout.teams * self.width, 4))
 
-        early = folds_columns or pieces * sum(words.values()) <= DATA_WORDS
+        early = folds_columns or pieces * (words[INPUT] + words[COLUMN]) <= DATA_WORDS
         numbers = tuple(self.numbers)
         config = Config(
             self.formula, tuple(operands), numbers, vector, pieces, peeled, early, TUNE[0]
@@ -243,33 +252,44 @@ class RowCall:
         if route != "split" or not reduces:
             cluster = layout.splits if reduces else 1
             return route, [launch(layout, WHOLE, 0, 0, cluster=cluster)], layout.teams
-        self.buffers.append(scratch_bytes(self.rows * layout.splits * STATE_BYTES))
-        parts = layout.splits, buffer_address(len(self.buffers) - 1)
-        last = layout
-        if not maps:
-            lanes = max(tiling.whole_lanes(min(layout.splits, tiling.BLOCK)), work.min_lanes)
-            last = tiling.arrange(target.gpu, work, lanes, tiling.BLOCK, 0, 1)
+        parts = (
+            layout.splits,
+            self.allocate((self.rows * layout.splits * STATE_BYTES,), torch.uint8),
+        )
+        last = layout if work.maps else tiling.gathering(target.gpu, work, layout.splits)
         return route, [launch(layout, FOLD, *parts), launch(last, FINISH, *parts)], layout.teams
 
-    def _variant(self, strides: dict[str, list[int]]) -> tuple[int, bool, dict[str, str]]:
-        """The elements per access, whether rows are peeled, and how each operand is read."""
-        wide = [use for use in self._uses if use.role in (INPUT, OUTPUT)]
-        outputs = [use for use in wide if use.role == OUTPUT]
-        leader = (outputs or wide)[0]
-        vector = VECTOR_BYTES // max([use.dtype.itemsize for use in wide])
-        lead = strides[leader.name]
-        peeled = math.gcd(self.width, leader.start, *lead) % vector != 0
-        accesses = {use.name: STRIDED for use in self._uses if use.step != 1}
-        if leader.step != 1 or (peeled and self.width < MIN_PEELED_VECTORS * vector):
-            return 1, False, accesses
+    def _variant(self, uses: list[Use]) -> tuple[Use, int, bool]:
+        """The operand that vectors are aligned to, their length, and whether rows are peeled."""
+        outputs = [use for use in uses if use.role == OUTPUT]
+        wide = outputs + [use for use in uses if use.role == INPUT]
+        leader, vector = wide[0], VECTOR_BYTES // max([use.dtype.itemsize for use in wide])
+        peeled = math.gcd(self.width, leader.start, *leader.strides) % vector != 0
+        if leader.step != 1 or (peeled and self.width < MIN_PEELED_ROW):
+            return leader, 1, False
+        return leader, SHORT_VECTOR if peeled and self.width < SHORT_ROW else vector, peeled
 
-        for use in self._uses:
-            if use.role in (INPUT, COLUMN) and use.step == 1:
-                own = strides.get(use.name) or [0] * len(lead)
-                lag = math.gcd(use.start - leader.start, *map(int.__sub__, own, lead))
-                block = min(vector, VECTOR_BYTES // use.dtype.itemsize)
-                accesses[use.name] = SHIFTED if lag % block else ALIGNED
-        return vector, peeled, accesses
+
+_operand = functools.cache(Operand)
+
+
+def _is_shifted(use: Use, leader: Use, vector: int, peeled: bool) -> bool:
+    if use.role == COLUMN and peeled:
+        return True  # Rarely it is in step with every row, which is not worth another kernel.
+    lag = math.gcd(use.start - leader.start, *map(int.__sub__, use.strides, leader.strides))
+    return lag % min(vector, VECTOR_BYTES // use.dtype.itemsize) != 0
+
+
+@functools.cache
+def _tiles(vector: int, inputs: int, columns: int, sums: int) -> tuple[int, ...]:
+    """Those that fit the registers, given the words that one piece of the operands takes."""
+    if vector == 1:
+        return (SCALAR_TILE,)
+    if sums:
+        largest = LOOP_WORDS // (2 * inputs + columns + sums * vector)
+        return (2, min(largest, tiling.USUAL_TILE)) if largest > 2 else (2,)
+    fitting = [tile for tile in tiling.TILES if tile * (inputs + columns) <= DATA_WORDS]
+    return tuple(fitting) or tiling.TILES[:1]
 
 
 def _start(x: Geometry) -> int:
@@ -278,18 +298,19 @@ def _start(x: Geometry) -> int:
 
 def _coalesce(
     shape: Sequence[int], strides: Sequence[Sequence[int]]
-) -> tuple[list[int], list[list[int]]]:
-    """The fewest axes, fastest first, that number the positions of each tensor as `shape` does."""
+) -> tuple[list[int], tuple[int, ...]]:
+    """The fewest axes that number each tensor's positions as `shape` does, fastest first.
+
+    Returns the dimension whose stride each axis has, and the axes' sizes.
+    """
+    dims: list[int] = []
     sizes: list[int] = []
-    kept: list[list[int]] = [[] for _ in strides]
     for dim in range(len(shape) - 1, -1, -1):
         if shape[dim] == 1:
             continue
-        pairs = list(zip(kept, strides, strict=True))
-        if sizes and all(own[dim] == axes[-1] * sizes[-1] for axes, own in pairs):
+        if dims and all(own[dim] == own[dims[-1]] * sizes[-1] for own in strides):
             sizes[-1] *= shape[dim]
         else:
+            dims.append(dim)
             sizes.append(shape[dim])
-            for axes, own in pairs:
-                axes.append(own[dim])
-    return sizes, kept
+    return dims, tuple(sizes)

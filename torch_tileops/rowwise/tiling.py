@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..reductions.tiling import WARP
 from ..runtime.geometry import Gpu
 from ..runtime.plan import Decline, ceil_div, ceil_power_of_two
-from .contract import LOOP_THREADS, MAX_THREADS, Layout
+from .contract import MAX_THREADS, Layout, loop_threads
 
 ROUTES = ("resident", "cluster", "split")
 
@@ -37,10 +37,12 @@ class Work(NamedTuple):
     reduces: bool
     maps: bool
     sums_columns: bool
+    is_short: bool
+    """Peeled with narrow vectors, so that as few lanes as possible share a row."""
 
-    @property
-    def max_lanes(self) -> int:
-        return LOOP_THREADS if self.sums_columns else MAX_THREADS
+    def capacity(self, tile: int) -> int:
+        """The vectors that a CTA can hold."""
+        return tile * (loop_threads(tile) if self.sums_columns else MAX_THREADS)
 
     def tile(self, wanted: int) -> int:
         return max([tile for tile in self.tiles if tile <= wanted] or self.tiles[:1])
@@ -53,7 +55,7 @@ class Tiling(NamedTuple):
 
 
 def choose(gpu: Gpu, work: Work, route: str | None) -> Tiling | Decline:
-    capacity = work.max_lanes * work.tiles[-1]
+    capacity = work.capacity(work.tiles[-1])
     # Small problems are bound by latency, which more threads with fewer loads each shorten.
     is_small = work.rows * work.vectors <= 2 * gpu.threads
     route = route or _best_route(gpu, work, capacity, is_small)
@@ -66,8 +68,8 @@ def choose(gpu: Gpu, work: Work, route: str | None) -> Tiling | Decline:
     if route == "cluster":
         if gpu.max_cluster == 1 or work.vectors > capacity * gpu.max_cluster:
             return Decline("the GPU has no cluster that is large enough for a row")
-        threads = LOOP_THREADS if work.sums_columns else BLOCK
-        splits = ceil_power_of_two(ceil_div(work.vectors, threads * tile))
+        per_cta = capacity if work.sums_columns else BLOCK * tile
+        splits = ceil_power_of_two(ceil_div(work.vectors, per_cta))
         return _deal(gpu, work, route, tile, min(max(splits, 2), gpu.max_cluster))
     splits = max(ceil_div(work.vectors, SPLIT_THREADS * tile), 2)
     if work.reduces and splits > MAX_PARTS:
@@ -87,19 +89,32 @@ def _best_route(gpu: Gpu, work: Work, capacity: int, is_small: bool) -> str:
         return "resident" if work.vectors <= capacity and not has_few_rows else "split"
     # A few clusters would leave most of the GPU idle, for longer than a second launch takes.
     is_narrow = 2 * work.rows * gpu.max_cluster < gpu.sms
-    per_cta = ROOMY_THREADS * usual if is_narrow else capacity
+    per_cta = min(ROOMY_THREADS * usual, capacity) if is_narrow else capacity
     return "cluster" if work.vectors <= per_cta * gpu.max_cluster else "split"
 
 
 def _deal(gpu: Gpu, work: Work, route: str, tile: int, splits: int) -> Tiling:
     span = work.vectors if splits == 1 else LINE * ceil_div(work.vectors, splits * LINE)
-    if span > ROOMY_THREADS * tile:
+    least = 2 * WARP if splits > 1 else max(min(ceil_div(span, 2), MIN_LANES), work.min_lanes)
+
+    def lanes_for(tile: int) -> int:
+        return whole_lanes(max(ceil_div(span, tile), least))
+
+    if work.sums_columns:
+        # One CTA fills a multiprocessor, so the rows that it holds are all that is in flight.
+        tile = max(work.tiles, key=lambda tile: loop_threads(tile) // lanes_for(tile))
+    elif span > (ROOMY_THREADS if work.maps else SPLIT_THREADS) * tile or work.is_short:
         tile = work.tiles[-1]
-    least = 2 * WARP if splits > 1 else max(min(span // 2, MIN_LANES), work.min_lanes)
-    lanes = whole_lanes(max(ceil_div(span, tile), least))
-    pieces = next(tile for tile in work.tiles if tile * lanes >= span)
-    block = LOOP_THREADS if work.sums_columns else BLOCK
+    lanes = lanes_for(tile)
+    pieces = tile if work.sums_columns else next(t for t in work.tiles if t * lanes >= span)
+    block = loop_threads(pieces) if work.sums_columns else BLOCK
     return Tiling(route, pieces, arrange(gpu, work, lanes, block, span, splits))
+
+
+def gathering(gpu: Gpu, work: Work, parts: int) -> Layout:
+    """For a last phase that has nothing to map, and only combines each row's parts."""
+    lanes = max(whole_lanes(min(parts, BLOCK)), work.min_lanes)
+    return arrange(gpu, work, lanes, BLOCK, span=0, splits=1)
 
 
 def whole_lanes(lanes: int) -> int:
@@ -115,7 +130,7 @@ def arrange(gpu: Gpu, work: Work, lanes: int, block: int, span: int, splits: int
     if work.sums_columns:
         # All teams should run at once, and a cluster of more than two cannot use every SM.
         sms = gpu.sms if splits <= 2 else gpu.sms * 7 // 8
-        resident = sms * (LOOP_THREADS // (lanes * groups)) // splits
+        resident = sms * (block // (lanes * groups)) // splits
         # A group's rows are `teams * groups` apart, and must share an alignment.
         multiple = work.min_lanes // min(groups & -groups, work.min_lanes)
         teams = min(teams, max(resident // multiple, 1) * multiple)

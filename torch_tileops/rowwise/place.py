@@ -1,0 +1,91 @@
+"""A thread's place in a launch of the row kernel: its rows, its columns and their addresses."""
+
+from typing import Any
+
+from cutlass import Int32, Int64, Uint32, cute
+
+from ..primitives.arithmetic import minimum
+from ..primitives.control import replace_if
+from ..primitives.ptx import Value
+from .contract import INPUT, OUTPUT, Config, Operand, Params
+from .share import Cursor, Piece
+
+Cursors = dict[str, Cursor]
+
+
+def divide(a: Value, b: Value) -> tuple[Value, Value]:
+    """The quotient and the remainder of two `Int32` that are not negative."""
+    quotient = Int32(Uint32(a) // Uint32(b))
+    return quotient, a - quotient * b
+
+
+class Place:
+    def __init__(self, p: Params, config: Config) -> None:
+        self.p, self.config = p, config
+        self.views = dict(zip(config.operands, p.views, strict=True))
+        self.thread, cta = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
+        lanes, groups, _, splits, _ = p.layout
+        self.group, self.lane = replace_if(
+            groups > 1, (Int32(0), self.thread), lambda _: divide(self.thread, lanes)
+        )
+        self.team, self.part = replace_if(
+            splits > 1, (cta, Int32(0)), lambda _: divide(cta, splits)
+        )
+        self.first_row = self.team * groups + self.group
+        self.first_cursors = self.cursors(self.first_row)
+
+        self.head = self._head() if config.peeled else Int32(0)
+        self.vectors = (p.width - self.head) >> config.vector.bit_length() - 1
+        self.pieces = self._pieces()
+
+    def exists(self, row: Value) -> Value:
+        return Uint32(row) < Uint32(self.p.rows)
+
+    def pieces_of(self, row: Value) -> list[Piece]:
+        """Threads without a row hold nothing, but stay for the shuffles and barriers."""
+        return [piece._replace(present=piece.present & self.exists(row)) for piece in self.pieces]
+
+    def cursors(self, row: Value) -> Cursors:
+        """Of all operands, by name. Those without strides do not depend on the row."""
+        moving = [view for view in self.views.values() if view.strides]
+
+        def along_every_axis(_: Any) -> list[Value]:
+            rest, indices = row, []
+            for size in self.p.minor:
+                rest, index = divide(rest, size)
+                indices.append(index)
+            return [
+                sum(
+                    Int64(i) * stride
+                    for i, stride in zip([*indices, rest], view.strides, strict=True)
+                )
+                for view in moving
+            ]
+
+        along_one = [Int64(row) * view.strides[0] for view in moving]
+        offsets = iter(replace_if(self.p.minor[0] < self.p.rows, along_one, along_every_axis))
+        return {
+            operand.name: Cursor(operand, address + next(offsets) if strides else address, step)
+            for operand, (address, step, strides) in self.views.items()
+        }
+
+    def _head(self) -> Value:
+        """The columns before the first aligned vector of the output, or else of the input."""
+        leader: Operand = (self.config.named(OUTPUT) or self.config.named(INPUT))[0]
+        start = Uint32(self.first_cursors[leader.name].address) // leader.dtype.itemsize
+        return minimum(-Int32(start) & (self.config.vector - 1), self.p.width)
+
+    def _pieces(self) -> list[Piece]:
+        lanes, _, span, splits, _ = self.p.layout
+        vector, lane = self.config.vector, self.lane
+        held = minimum(span, self.vectors - self.part * span)
+        first = self.head + (self.part * span + lane) * vector
+        pieces = [
+            Piece(first + i * lanes * vector, vector, lane + i * lanes < held)
+            for i in range(self.config.pieces)
+        ]
+        if self.config.peeled:
+            tail = self.head + self.vectors * vector + lane
+            pieces.append(Piece(lane, 1, (self.part == 0) & (lane < self.head)))
+            pieces.append(Piece(tail, 1, (self.part == splits - 1) & (tail < self.p.width)))
+        return pieces
