@@ -115,7 +115,7 @@ def test_a_softcap_must_be_positive(softcap, device):
 
 @pytest.fixture
 def short_chunks(monkeypatch):
-    monkeypatch.setattr(chunking, "chunk_size", lambda tokens, features: 16)
+    monkeypatch.setattr(chunking, "chunk_size", lambda *_: 16)
 
 
 def head_and_tokens(device, dtype, tokens, count=203, features=32):

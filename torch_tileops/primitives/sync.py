@@ -30,5 +30,16 @@ def exchange(value: Value, lane_mask: Value | int) -> Value:
 
 def store_to_cta(pointer: Any, rank: Value | int, value: Value) -> None:
     """Store at `pointer`'s place in the shared memory of another CTA of the cluster."""
-    remote = instruction("mapa.shared::cluster.u32", Int32, pointer, Int32(rank))
+    remote = _in_cta(pointer, rank)
     inline(f"st.shared::cluster.b{type(value).width} [$0], $1;", [], [remote, value], pure=False)
+
+
+def send_to_cta(pointer: Any, barrier: Any, rank: Value, value: Value) -> None:
+    """`store_to_cta` for 32 bits, whose arrival that CTA's mbarrier counts. It needs no fence."""
+    remote = [_in_cta(place, rank) for place in (pointer, barrier)]
+    text = "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32 [$0], $2, [$1];"
+    inline(text, [], [*remote, *to_words(value)], pure=False)
+
+
+def _in_cta(pointer: Any, rank: Value | int) -> Value:
+    return instruction("mapa.shared::cluster.u32", Int32, pointer, Int32(rank))

@@ -5,11 +5,11 @@ from typing import Any
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
-from ..primitives import mailbox
 from ..primitives.arithmetic import minimum, select
+from ..primitives.async_copy import expect_bytes
 from ..primitives.control import repeat, replace_if, when
 from ..primitives.ptx import Value, instruction
-from ..primitives.sync import WARP
+from ..primitives.sync import WARP, send_to_cta
 from ..reductions import steps
 from ..reductions.contract import MAX_CLUSTER
 from ..reductions.traits import State, Trait
@@ -19,7 +19,10 @@ WARPS = MAX_THREADS // WARP
 
 
 class Combiner:
-    """Shared memory has two sets of slots, used in turns, so that a row needs one barrier."""
+    """Shared memory has two sets of slots, used in turns, so that a row needs one barrier.
+
+    A CTA's *mailboxes* are mbarriers that count the bytes which the cluster has sent it.
+    """
 
     def __init__(self, trait: Trait, p: Params, arch: int, smem: Any, lane: Value) -> None:
         self.trait, self.p, self.lane = trait, p, lane
@@ -28,12 +31,13 @@ class Combiner:
         self.has_clusters = arch >= 90
         if self.has_clusters:
             self.by_cta = steps.shared_states(smem, trait, 2 * MAX_CLUSTER)
-            self.mailboxes = smem.allocate_array(Int64, 2).raw_ptr()
+            self.mailboxes = smem.allocate_array(Int64, 2)
             self.ctas = cute.arch.block_in_cluster_dim()[0]
             when(self.ctas > 1, self._open_mailboxes)
 
     def _open_mailboxes(self) -> None:
-        when(self.thread < 2, lambda: mailbox.open_mailbox(self.mailboxes + self.thread))
+        when(self.thread < 2, lambda: cute.arch.mbarrier_init(self.mailboxes + self.thread, 1))
+        cute.arch.mbarrier_init_fence()
         cute.arch.cluster_arrive_relaxed()
 
     def await_cluster(self) -> None:
@@ -61,11 +65,11 @@ class Combiner:
         def send() -> None:
             slot = first + cute.arch.block_idx_in_cluster()
             for plane, field in zip(self.by_cta, state, strict=True):
-                mailbox.send(plane + slot, box, self.thread, field)
+                send_to_cta(plane + slot, box, self.thread, field)
 
-        when(self.thread == 0, lambda: mailbox.expect(box, 4 * len(state) * self.ctas))
+        when(self.thread == 0, lambda: expect_bytes(box, 4 * len(state) * self.ctas))
         when(self.thread < self.ctas, send)
-        mailbox.receive(box, (turn >> 1) & 1)
+        cute.arch.mbarrier_wait(box, (turn >> 1) & 1)
         return self._gather(self.by_cta, first, self.ctas)
 
     def _gather(self, planes: list[Any], first: Value, count: Value) -> State:

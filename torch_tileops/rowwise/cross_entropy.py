@@ -98,9 +98,11 @@ def plan_forward(
         call.skip()
     for i, statistic in enumerate(STATISTICS):
         call.write_statistic(statistic, planes + 4 * i * call.rows)
-    call.write_statistic("result", loss if reduction == "none" else 0, dtype)
     totals = []
-    if reduction != "none":
+    if reduction == "none":
+        call.write_statistic("result", loss, dtype)
+    else:
+        call.write_statistic("result", 0)
         # The first planes of the statistics are the states of a sum, or of a weighted mean.
         outputs = [(loss, dtype), (total, torch.float32)] if total else [(loss, dtype)]
         totals = loss_totals(target.gpu, outputs, planes, call.rows, call.allocate)

@@ -30,9 +30,12 @@ ALIGNED_CLASSES = 8
 """With a number of classes that is no multiple of this, cuBLAS is six times slower."""
 
 
-def chunk_size(tokens: int, features: int) -> int:
-    """Equal chunks of whole tiles: a quarter of the logits, or as much memory as the weight."""
-    most = min(max(features, tokens // 4, MIN_CHUNK), MAX_CHUNK)
+def chunk_size(tokens: int, features: int, trains_weight: bool) -> int:
+    """Equal chunks of whole tiles, which only the weight's gradient has a reason to make large.
+
+    Then the logits may be a quarter of the whole, or take as much memory as the weight.
+    """
+    most = min(max(features, tokens // 4, MIN_CHUNK), MAX_CHUNK) if trains_weight else MIN_CHUNK
     chunks = max(ceil_div(tokens, most), 1)
     return min(128 * ceil_div(tokens, 128 * chunks), tokens) or 1
 
@@ -75,7 +78,7 @@ def _plan(target: Target, *args: Any) -> Plan | Decline:
     if decline := _objection(*args[:10]):
         return decline
     if classes.shape:
-        size = min(chunk_size(*x.shape), x.shape[0])
+        size = min(chunk_size(x.shape[0], x.shape[1], False), x.shape[0])
         x, classes = x._replace(shape=(size, x.shape[1])), classes._replace(shape=(size,))
     options = None, Scalar(int, 0), None, "none", smoothing, softcap, torch.float32
     logits = _logits_of(x, linear_weight)
@@ -103,7 +106,7 @@ def _chunked(
     over the tokens stay in float32 until then.
     """
     shape, x, targets = x.shape, torch.atleast_2d(x), target.reshape(-1)
-    tokens, size = len(x), chunk_size(*x.shape)
+    tokens, size = len(x), chunk_size(len(x), x.shape[1], wanted[1])
     ignored = -100 if ignore_index is None else ignore_index
     geometry = _logits_of(x[:size], linear_weight)
     buffer = x.new_empty_strided(geometry.shape, geometry.strides)
