@@ -49,9 +49,9 @@ def test_a_cluster_exchanges_states_without_a_fence():
         """\
 barrier.cluster.arrive.relaxed
 barrier.cluster.wait
-mbarrier.arrive.expect_tx.shared::cta.b64
-mbarrier.init.shared::cta.b64
-mbarrier.try_wait.parity.shared::cta.b64
+mbarrier.arrive.expect_tx.shared.b64
+mbarrier.init.shared.b64
+mbarrier.try_wait.parity.shared.b64
 st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.b32""",
     )
 
