@@ -1,41 +1,58 @@
-"""Calls that between them reach every route, tile and variant of the family, for `precompile`."""
+"""Calls that between them reach the kernels of ordinary products, for `precompile`."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
+from torch import Tensor
 
 from . import functions
 from .recipes import HALVES
 
 DTYPES = HALVES
 SHAPES = (
-    (8192, 8192, 4096),
-    (8192, 50257, 768),
-    (8192, 768, 4096),
-    (4095, 4097, 4093),
+    (8192, 8192, 1024),
+    (4096, 4104, 1024),
+    (8192, 768, 1024),
     (2048, 1024, 1024),
+    (1536, 1024, 16384),
+    (768, 640, 16384),
+    (512, 2048, 1024),
+    (512, 512, 16384),
     (128, 8192, 4096),
-    (128, 4096, 4093),
+    (128, 2048, 16384),
+    (64, 4096, 4096),
+    (64, 64, 262144),
+    (16, 32768, 1024),
     (16, 14336, 4096),
     (16, 4096, 4096),
-    (16, 4096, 4093),
-    (64, 64, 262144),
-    (61, 61, 61),
+    (16, 1024, 4096),
+    (64, 64, 64),
+    (16, 64, 64),
 )
-"""M, N and K."""
+"""M, N and K. On an H100 they take every tile, whole and with K split."""
+ODD = ((0, 0, 0), (0, 1, 0), (1, 1, 1))
+"""Taken off each shape: nothing, an odd result, and odd operands too."""
 
 
-def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Callable[[], object]]:
-    for m, n, k in SHAPES:
-        yield partial(functions.linear, make(m, k), make(n, k))
-    for m, n, k in SHAPES[:2]:
-        x, weight, grad = make(m, k), make(n, k), make(m, n)
-        yield partial(functions.linear, x, weight, make(n))
-        yield partial(functions.mm, grad, weight)
-        yield partial(functions.mm, grad.T, x)
-        yield partial(functions.mm, weight.T, grad.T)
-        yield partial(functions.mm, x, weight.T, torch.float32)
-        yield partial(functions.addmm, grad, x, weight.T)
-        yield partial(functions.addmm, make(n, k, dtype=torch.float32), grad.T, x, torch.float32)
-    yield partial(functions.bmm, make(64, 512, 64), make(64, 64, 512))
+def calls(make: Callable[..., Tensor], dtype: torch.dtype) -> Iterator[Callable[[], object]]:
+    for shape, odd in itertools.product(SHAPES, ODD):
+        m, n, k = (size - less for size, less in zip(shape, odd, strict=True))
+        a, a_columns, b, weight = make(m, k), make(k, m).T, make(k, n), make(n, k)
+        for left, right in itertools.product((a, a_columns), (b, weight.T)):
+            yield partial(functions.mm, left, right)
+            yield partial(functions.bmm, left[None], right[None])
+        yield partial(functions.linear, a, weight)
+        yield partial(functions.linear, a, weight, make(n))
+        yield partial(functions.mm, a, weight.T, torch.float32)
+        for addend, right in itertools.product((make(n), make(m, n)), (b, weight.T)):
+            yield partial(functions.addmm, addend, a, right)
+        # A weight's gradient, summed over chunks.
+        yield partial(functions.mm, a_columns, b, torch.float32)
+        yield partial(functions.addmm, make(m, n, dtype=torch.float32), a_columns, b, torch.float32)
+    # The other copies that repack an operand: stepped, expanded, flat and batched.
+    square, batch = make(512, 512), make(4, 511, 511)
+    for a in (make(512, 1024)[:, ::2], make(1, 1).expand(512, 512), make(512, 512, offset=1)):
+        yield partial(functions.mm, a, square)
+    yield partial(functions.bmm, batch, batch)
