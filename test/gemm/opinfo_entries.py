@@ -14,5 +14,11 @@ ENTRIES = [
     Entry("mm", HALVES, example((6, 10), (10, 7)), "mm"),
     Entry("bmm", HALVES, example((3, 6, 10), (3, 10, 7)), "bmm"),
     Entry("addmm", HALVES, example((6, 7), (6, 10), (10, 7), beta=0.5, alpha=0.25), "addmm"),
-    Entry("linear", HALVES, example((2, 6, 10), (7, 10), (7,)), "nn.functional.linear"),
+    Entry(
+        "linear",
+        HALVES,
+        example((2, 6, 10), (7, 10), (7,)),
+        "nn.functional.linear",
+        private_ops=("_linear_backward",),
+    ),
 ]

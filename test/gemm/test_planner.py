@@ -173,6 +173,16 @@ def test_an_odd_result_is_written_in_place_and_an_odd_operand_is_repacked():
     assert repr(explain_linear(4095, 4097, 4093)).count("repack") == 2
 
 
+def test_both_gradients_of_linear_share_one_copy_of_an_odd_gradient():
+    shapes = (8192, 50257), (8192, 768), (50257, 768)
+    tensors = [
+        Geometry(shape, (shape[1], 1), torch.bfloat16, 0, i) for i, shape in enumerate(shapes)
+    ]
+    plan = recipes.linear_backward(Target(HOPPER), *tensors)
+    assert [x.kernel.name.partition("_")[0] for x in plan.launches] == ["repack", "mm", "mm"]
+    assert [output.shape for output in plan.outputs] == list(shapes[1:])
+
+
 def test_a_thousand_shapes_share_a_few_kernels():
     draw, kernels = random.Random(0), set()
     for _ in range(1000):

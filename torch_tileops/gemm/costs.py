@@ -1,6 +1,6 @@
 """Estimates of GPU time, in microseconds. The constants are fitted to random shapes on an H100.
 
-Half of the estimates of our kernels are within 7% of the measurement, and nine in ten within 25%.
+Half of the estimates of our kernels are within 8% of the measurement, and nine in ten within 25%.
 `benchmarks/sweep_matmul.py` checks the decisions that follow from them.
 """
 
@@ -31,6 +31,8 @@ STORE = 3.7e-5
 """Per element of a tile."""
 WMMA_EXTRA_STEPS = 1.5
 """Filling the pipeline and storing the tile take as long as so many steps."""
+WMMA_UNSPLIT_FACTOR = 1.3
+"""Measured on odd operands, when K is not split."""
 
 CUBLAS_LAUNCH, CUBLAS_PER_K, CUBLAS_MOST_FOR_K = 2.5, 3.5e-3, 2.5
 """On odd shapes cuBLAS walks K slowly, up to where it splits it."""
@@ -69,7 +71,8 @@ def wgmma_model(gpu: Gpu, p: Problem) -> Callable[[Tile, int, int, int], float]:
 
 def wmma(gpu: Gpu, p: Problem, step: float, items: int, steps: int, splits: int) -> float:
     busiest = ceil_div(items, gpu.sms) * (steps + WMMA_EXTRA_STEPS) * step
-    return LAUNCH + max(busiest, _memory(p)) + _merge(p, splits)
+    slowdown = WMMA_UNSPLIT_FACTOR if splits == 1 and not p.is_aligned else 1
+    return LAUNCH + slowdown * max(busiest, _memory(p)) + _merge(p, splits)
 
 
 def repack(x: Matrix) -> float:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.op import Gradient
+from .contract import VECTOR
 
 Gradients = tuple[Tensor | None, ...]
 
@@ -63,17 +64,32 @@ def _save_linear(
     ctx.shapes = x.shape, weight.shape
 
 
+def of_linear_separately(grad: Tensor, x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    return _ops.mm.default(grad, weight), _ops.mm.default(grad.mT, x)
+
+
+def _shares_a_repack(ctx: Any, n: int) -> bool:
+    """Both products read the incoming gradient. If its rows are odd, one op copies it for both."""
+    is_odd = isinstance(n, int) and n % VECTOR != 0  # Testing a symbolic size would add a guard.
+    return is_odd and all(ctx.wanted) and not any(ctx.transposed) and not torch.is_grad_enabled()
+
+
 def _linear_backward(ctx: Any, grad: Tensor) -> Gradients:
     (x, weight), (x_shape, weight_shape) = ctx.saved_tensors, ctx.shapes
     m, n, k = math.prod(x_shape[:-1]), math.prod(weight_shape[:-1]), x_shape[-1]
     rows, of_x, of_weight = grad.reshape(m, n), None, None
-    if ctx.wanted[0]:
-        of_x = _product(_ops.mm.default, rows, weight.reshape(n, k), ctx.transposed[0])
-        of_x = of_x.reshape(x_shape)
-    if ctx.wanted[1]:
-        of_weight = _product(_ops.mm.default, rows.mT, x.reshape(m, k), ctx.transposed[1])
-        of_weight = of_weight.reshape(weight_shape)
-    return of_x, of_weight, grad if ctx.needs_input_grad[2] else None
+    if _shares_a_repack(ctx, n):
+        of_x, of_weight = _ops._linear_backward.default(rows, x.reshape(m, k), weight.reshape(n, k))
+    else:
+        if ctx.wanted[0]:
+            of_x = _product(_ops.mm.default, rows, weight.reshape(n, k), ctx.transposed[0])
+        if ctx.wanted[1]:
+            of_weight = _product(_ops.mm.default, rows.mT, x.reshape(m, k), ctx.transposed[1])
+    return (
+        None if of_x is None else of_x.reshape(x_shape),
+        None if of_weight is None else of_weight.reshape(weight_shape),
+        grad if ctx.needs_input_grad[2] else None,
+    )
 
 
 MM = Gradient(_save, lambda ctx, grad: _of_operands(ctx, _ops.mm.default, grad))

@@ -44,7 +44,6 @@ from .tiling import Tiling
 ONE = struct.unpack("q", struct.pack("d", 1))[0]
 """As a `Float64` parameter."""
 LINE_BYTES = BOX * ITEMSIZE
-SHIFT_BACK = True
 BAND = 16
 """Tile rows. A wave of large tiles then covers a square, and 8 measured up to 1% slower."""
 MIN_STAGES, MIN_BYTES_IN_FLIGHT = 4, 64 * 1024
@@ -72,10 +71,10 @@ class Scratch:
 
 
 def multiply(
-    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, scratch: Scratch
+    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, result: Reference, scratch: Scratch
 ) -> list[Launch]:
     name, work = f"{problem.name}_{route}", _work(problem, route, tiles)
-    sink, epilogue = _sink(problem)
+    sink, epilogue = _sink(problem, result)
     merges = []
     if work.splits > 1:
         pitch = round_up(problem.n, MERGE_COLUMNS)
@@ -94,9 +93,9 @@ def _work(p: Problem, route: str, tiles: Tiling) -> Work:
     length = round_up(ceil_div(p.k, tiles.splits), depth)
     splits = ceil_div(p.k, length) if p.k else 1
     last = p.m, p.n
-    # TMA fills lines past an edge several times slower than it loads them, so ragged tiles move
+    # TMA is slower to fill lines past an edge than to load them, so ragged tiles move
     # back. What they share is stored twice, with the same bits, which an in-place sum cannot bear.
-    if route != "wmma" and (p.out is None or p.addend is None) and SHIFT_BACK:
+    if route != "wmma" and (p.out is None or p.addend is None):
         last = (
             round_up(max(p.m - rows, 0), 1 if p.a.k_major else VECTOR),
             round_up(max(p.n - tiles.width, 0), 2 if p.b.k_major else VECTOR),
@@ -105,9 +104,8 @@ def _work(p: Problem, route: str, tiles: Tiling) -> Work:
     return Work(items, tiles_m, tiles_n, band, tiles.width, *last, splits, length, p.k)
 
 
-def _sink(problem: Problem) -> tuple[Sink, Epilogue]:
-    address = buffer_address(0) if problem.out is None else problem.out.address
-    plane, addend = (address, problem.m, problem.n, problem.pitch), problem.addend
+def _sink(problem: Problem, result: Reference) -> tuple[Sink, Epilogue]:
+    plane, addend = (result, problem.m, problem.n, problem.pitch), problem.addend
     if addend is None:
         return Sink(*plane, 0, 0, 0, ONE, ONE), Epilogue(problem.out_dtype)
     c, row_stride, column_stride, alpha, beta = addend

@@ -73,3 +73,11 @@ _declare(
     gradients.ADDMM,
 )
 _declare("linear(Tensor input, Tensor weight, Tensor? bias=None)", recipes.linear, gradients.LINEAR)
+define(
+    Op(
+        "_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)",
+        recipes.linear_backward,
+        ROUTES,
+        reference=gradients.of_linear_separately,
+    )
+)

@@ -2,9 +2,11 @@
 
 from typing import NamedTuple
 
+import torch
+
 from ..copies.planner import copy_launches
 from ..runtime.geometry import Geometry, Gpu, Target, contiguous_strides
-from ..runtime.plan import Buffer, Decline, Launch, Plan
+from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_address
 from . import costs, launches, tiling
 from .contract import BOX, ITEMSIZE, VECTOR
 from .launches import Scratch
@@ -16,10 +18,12 @@ ROUTES = ("wmma", "wgmma", "skinny")
 HOPPER = 90
 MAX_SIDE = 2**31 - 2**16
 """Rows, columns and K are counted in 32 bits, and a pipeline looks a few tiles past the end."""
-MARGIN, UNMEASURED_MARGIN = 0.95, 0.6
+MARGIN, UNMEASURED_MARGIN = 0.9, 0.6
 """An odd product is served below this share of cuBLAS's best time: on Hopper, and elsewhere."""
 DECODING_ROWS, DECODING_SIDE = 64, 512
-"""Aligned products beat cuBLAS, by up to 15%, with at most so many rows and N and K from this."""
+"""Aligned products beat cuBLAS, mostly by 5 to 15%, up to these rows and from this N and K."""
+DECODING_DEPTH = 128
+"""Unless it divides K, the last stage is partly past the edge, and that can cost the lead."""
 
 CUBLAS_WINS = Decline("cuBLAS is as fast on this shape")
 
@@ -31,44 +35,64 @@ class Choice(NamedTuple):
     repacks: bool
 
 
-def plan_product(target: Target, problem: Problem) -> Plan | Decline:
-    gpu, route, shape = target.gpu, target.route, problem.out_shape
-    result = Buffer(shape, contiguous_strides(shape), problem.out_dtype)
-    outputs = (result,) if problem.out is None else ()
+def plan_products(target: Target, *problems: Problem) -> Plan | Decline:
+    """One result for each. An operand that several read is repacked once."""
+    gpu, route = target.gpu, target.route
     if route not in (None, "wmma") and gpu.arch != HOPPER:
         return Decline(f"the route {route} needs sm_{HOPPER}; name the route wmma")
-    if 0 in shape:
-        return Plan(route or "wmma", outputs, ())
-    if max(problem.m, problem.n, problem.k) > MAX_SIDE:
-        return Decline("a dimension does not fit 31 bits")
-    # A product with a vector has kernels of its own in cuBLAS, which do not mind odd sizes.
-    is_odd = (not problem.is_aligned or problem.pitch % VECTOR) and min(problem.m, problem.n) > 1
-    is_decoding = gpu.arch == HOPPER and _is_decoding(problem)
-    if not (target.force or is_odd or is_decoding):
-        return CUBLAS_WINS
-    choice = min(_choices(gpu, route, problem))
-    if not (target.force or is_decoding):
-        margin = MARGIN if gpu.arch == HOPPER else UNMEASURED_MARGIN
-        if choice.microseconds > margin * costs.cublas_at_best(problem):
-            return CUBLAS_WINS
+    fresh = [p for p in problems if p.out is None]
+    outputs = [Buffer(p.out_shape, contiguous_strides(p.out_shape), p.out_dtype) for p in fresh]
+    scratch, steps = Scratch(len(outputs)), list[Launch]()
+    copies: dict[tuple[object, ...], Reference] = {}
 
-    scratch, steps = Scratch(len(outputs)), []
-    if choice.repacks:
-        (a, of_a), (b, of_b) = [_repack(gpu, problem, x, scratch) for x in (problem.a, problem.b)]
-        problem, steps = problem._replace(a=a, b=b), [*of_a, *of_b]
-    steps += launches.multiply(gpu, problem, choice.route, choice.tiles, scratch)
-    return Plan(choice.route, outputs, tuple(steps), scratch.buffers)
+    def aligned(x: Matrix, dtype: torch.dtype) -> Matrix:
+        if x.is_aligned:
+            return x
+        y, key = _packed(x), (x.address.index, x.shape, x.strides)
+        if key not in copies:
+            copies[key] = scratch.reserve(y.matrices * y.lines * y.line_stride * ITEMSIZE)
+            source, copy = [Geometry(v.shape, v.strides, dtype, v.misalignment) for v in (x, y)]
+            steps.extend(copy_launches(gpu, source, x.address, copy, copies[key]))
+        return y._replace(address=copies[key])
+
+    for index, p in enumerate(problems):
+        if 0 in p.out_shape:
+            continue
+        choice = _choose(target, p)
+        if isinstance(choice, Decline):
+            return choice
+        if choice.repacks:
+            p = p._replace(a=aligned(p.a, p.dtype), b=aligned(p.b, p.dtype))
+        result = buffer_address(index) if p.out is None else p.out.address
+        steps += launches.multiply(gpu, p, choice.route, choice.tiles, result, scratch)
+        route = choice.route
+    return Plan(route or "wmma", tuple(outputs), tuple(steps), scratch.buffers)
+
+
+def _choose(target: Target, p: Problem) -> Choice | Decline:
+    gpu = target.gpu
+    if max(p.m, p.n, p.k) > MAX_SIDE:
+        return Decline("a dimension does not fit 31 bits")
+    if target.force or (gpu.arch == HOPPER and _is_decoding(p)):
+        return min(_choices(gpu, target.route, p))
+    # A product with a vector has kernels of its own in cuBLAS, which do not mind odd sizes.
+    if (p.is_aligned and p.pitch % VECTOR == 0) or min(p.m, p.n) == 1:
+        return CUBLAS_WINS
+    choice = min(_choices(gpu, target.route, p))
+    margin = MARGIN if gpu.arch == HOPPER else UNMEASURED_MARGIN
+    return choice if choice.microseconds <= margin * costs.cublas_at_best(p) else CUBLAS_WINS
 
 
 def _is_decoding(p: Problem) -> bool:
-    """A few rows against a weight whose lines start on whole lines of the cache."""
+    """A few rows against the weight of a linear layer."""
     return (
         p.batch == 1
         and p.m <= DECODING_ROWS
         and min(p.n, p.k) >= DECODING_SIDE
+        and p.k % DECODING_DEPTH == p.b.line_stride % BOX == 0
         and p.is_aligned
         and p.a.k_major
-        and p.b.line_stride % BOX == 0
+        and p.b.k_major
     )
 
 
@@ -97,12 +121,3 @@ def _packed(x: Matrix) -> Matrix:
     pitch = round_up(x.length, BOX if x.length > BOX else VECTOR)
     strides = x.lines * pitch if x.matrices > 1 else 0, pitch, 1
     return Matrix(x.address, 0, x.k_major, x.matrices, x.lines, x.length, *strides)
-
-
-def _repack(gpu: Gpu, p: Problem, x: Matrix, scratch: Scratch) -> tuple[Matrix, tuple[Launch, ...]]:
-    if x.is_aligned:
-        return x, ()
-    y = _packed(x)
-    address = scratch.reserve(y.matrices * y.lines * y.line_stride * ITEMSIZE)
-    source, target = [Geometry(v.shape, v.strides, p.dtype, v.misalignment) for v in (x, y)]
-    return y._replace(address=address), copy_launches(gpu, source, x.address, target, address)

@@ -9,7 +9,7 @@ import torch
 
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.plan import Decline, Plan
-from .planner import plan_product
+from .planner import plan_products
 from .problem import Addend, Problem, matrix_of
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -25,12 +25,12 @@ Out = Geometry | None
 
 def mm(target: Target, a: Tensor, b: Tensor, out_dtype: DType = None, out: Out = None) -> Answer:
     problem = _product("mm", 2, a, b, out_dtype, out)
-    return problem if isinstance(problem, Decline) else plan_product(target, problem)
+    return problem if isinstance(problem, Decline) else plan_products(target, problem)
 
 
 def bmm(target: Target, a: Tensor, b: Tensor, out_dtype: DType = None, out: Out = None) -> Answer:
     problem = _product("bmm", 3, a, b, out_dtype, out)
-    return problem if isinstance(problem, Decline) else plan_product(target, problem)
+    return problem if isinstance(problem, Decline) else plan_products(target, problem)
 
 
 def addmm(
@@ -66,11 +66,22 @@ def linear(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None) -> An
     shape = x.shape[:-1] + weight.shape[:-1]
     problem = Problem("linear", x.dtype, batch, m, n, k, a, b, None, x.dtype, shape)
     if bias is None:
-        return plan_product(target, problem)
+        return plan_products(target, problem)
     most = 2 if len(x.shape) == 2 else 1
     if isinstance(bias, Geometry) and (len(weight.shape) == 1 or len(bias.shape) > most):
         return Decline("a bias is served if it is a vector and the weight is a matrix")
     return _plan_with_addend(target, problem, bias, None, None)
+
+
+def linear_backward(target: Target, grad: Geometry, x: Geometry, weight: Geometry) -> Answer:
+    """`grad @ weight` and `grad.T @ x`, all three being matrices."""
+    flipped = grad._replace(shape=grad.shape[::-1], strides=grad.strides[::-1])
+    of_x, of_weight = [
+        _product("mm", 2, *pair, None, None) for pair in ((grad, weight), (flipped, x))
+    ]
+    if isinstance(of_x, Decline):
+        return of_x
+    return of_weight if isinstance(of_weight, Decline) else plan_products(target, of_x, of_weight)
 
 
 def _product(
@@ -118,7 +129,7 @@ def _plan_with_addend(
     if len(c.shape) > 2 or rows not in (1, problem.m) or columns not in (1, problem.n):
         return MISMATCH
     strides = c.strides[0] if rows > 1 else 0, c.strides[-1] if columns > 1 else 0
-    return plan_product(target, problem._replace(addend=Addend(c, *strides, alpha, beta)))
+    return plan_products(target, problem._replace(addend=Addend(c, *strides, alpha, beta)))
 
 
 def _fold(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[tuple[int, int]]:
