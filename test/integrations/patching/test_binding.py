@@ -106,7 +106,7 @@ def test_modules_take_their_arguments_by_name():
     for family in ("llama", "gemma2", "phi3", "gpt2"):
         model, patched = twins(tiny_model(family).bfloat16())
         for name, op in tileops.patch(patched).replaced.items():
-            if name and op != "rope":
+            if name and op not in ("rope", "is_causal"):
                 (keyword,) = inspect.signature(model.get_submodule(name).forward).parameters
                 x = torch.randn(2, 32, dtype=torch.bfloat16)
                 assert ops_of(patched.get_submodule(name), **{keyword: x}) == {op}

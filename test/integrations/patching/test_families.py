@@ -53,10 +53,8 @@ def test_the_loss_and_every_gradient_are_the_originals(family):
 @each_family
 def test_the_report_names_the_ops_that_run(family):
     report = tileops.patch(tiny_model(family))
-    assert set(report.replaced.values()) == expected_ops(family) | {
-        "linear_cross_entropy",
-        "linear",
-    }
+    everywhere = {"linear_cross_entropy", "linear", "is_causal"}
+    assert set(report.replaced.values()) == expected_ops(family) | everywhere
     assert all("multiples of 8" in reason for reason in report.left.values())
 
 
@@ -78,6 +76,28 @@ def test_generate_gives_the_same_tokens_from_padded_prompts(family, cache):
     mask[0, :5] = 0
     options = {"attention_mask": mask, "max_new_tokens": 6, "cache_implementation": cache}
     assert torch.equal(patched.generate(tokens, **options), model.generate(tokens, **options))
+
+
+@each_family
+@pytest.mark.parametrize("case", ["eager attention", "not causal", "padded", "packed", "continued"])
+def test_a_mask_that_is_more_than_is_causal_stays(family, case):
+    attention = "eager" if case == "eager attention" else "sdpa"
+    tokens, logits = batch()["input_ids"], []
+    for model in twins(tiny_model(family, attn_implementation=attention)):
+        arguments = {
+            "not causal": {"is_causal": False},
+            "padded": {"attention_mask": (torch.arange(12) > 2).expand(2, 12)},
+            "packed": {"position_ids": torch.arange(12)[None] % 5, "use_cache": False},
+            "continued": {"past_key_values": model(tokens[:, :3]).past_key_values},
+        }
+        logits.append(model(tokens, **arguments.get(case, {})).logits)
+    torch.testing.assert_close(*logits)
+
+
+def test_bidirectional_gemma_stays_so():
+    model, patched = twins(tiny_model("gemma3_text", use_bidirectional_attention=True))
+    inputs = batch()
+    assert_same(step(patched, inputs), step(model, inputs))
 
 
 @each_family

@@ -100,7 +100,8 @@ def test_a_patched_model_compiles_into_one_graph_for_all_lengths(family):
         inputs = batch(2, length)
         with torch.compiler.set_stance(stance):
             assert_same(step(patched, inputs), step(model, inputs))
-    assert "linear_cross_entropy" in counter.graphs[-1].code
+    code = counter.graphs[-1].code
+    assert "linear_cross_entropy" in code and "is_causal = True" in code
     with pytest.raises(RuntimeError, match="keep_logits"):
         patched(**inputs).logits.sum()
 
@@ -149,4 +150,4 @@ def test_distilgpt2_gives_the_logits_and_the_loss_of_the_original():
 def test_the_loss_curve_stays_as_close_to_float32_as_eagers(gpu):
     eager, patched = curve.measure(tiny=False)
     assert patched["losses"][-1] < patched["losses"][0] / 2
-    assert patched["distance"] <= 1.1 * eager["distance"]  # Either is one draw of the roundings.
+    assert patched["distance"] <= 1.05 * eager["distance"]  # Either is one draw of the roundings.

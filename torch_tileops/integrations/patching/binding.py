@@ -36,10 +36,14 @@ class Unfit(Exception):
     """Why a module is left alone."""
 
 
+def check_class(cls: Any) -> None:
+    if not _is_as_shipped(cls.forward):
+        raise Unfit("other code has replaced or wrapped its class's forward")
+
+
 def install(module: nn.Module, replacement: Replacement) -> None:
     state, slot, original = vars(module), _slot(module), type(module).forward
-    if not _is_as_shipped(original):
-        raise Unfit("other code has replaced or wrapped its class's forward")
+    check_class(type(module))
     if not _is_wrapped(module, slot):
         state[slot] = MethodType(_switching(original, replacement), module)
     elif PATCHED not in state:

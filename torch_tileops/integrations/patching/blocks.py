@@ -1,10 +1,9 @@
-"""Replacements for the parts of a Hugging Face decoder layer.
+"""Replacements for the norms and the MLP of a Hugging Face decoder layer.
 
 They call every projection as a module, so adapters, hooks and sharding see what they saw before.
 Arguments keep the names that the originals have.
 """
 
-from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -25,8 +24,6 @@ ACTIVATIONS: dict[type, str] = {
     activations.AccurateGELUActivation: "tanh",
 }
 """SiLU, or the `approximate` of a GELU."""
-
-THEIR_ROPE, OUR_ROPE = "apply_rotary_pos_emb", "_tileops_rope"
 
 
 def _norm(self: Any, hidden_states: Tensor) -> Tensor:
@@ -82,39 +79,3 @@ OFFSET_NORM = Replacement(_offset_norm, lambda _: "rms_norm")
 GATED_MLP = Replacement(_gated_mlp, lambda mlp: _op_for(mlp.act_fn, "swiglu", "geglu"))
 PACKED_MLP = Replacement(_packed_mlp, lambda mlp: _op_for(mlp.activation_fn, "swiglu", "geglu"))
 MLP = Replacement(_mlp, lambda mlp: _op_for(mlp.act, "silu", "gelu"))
-
-
-def _rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    if q.dtype == k.dtype == cos.dtype:
-        return ops.rope(q, k, cos, sin)
-    # Wider tables widen the original's results, and with them the cache and the attention weights.
-    common = torch.promote_types(q.dtype, k.dtype)
-    results = ops.rope(q.to(common), k.to(common), cos, sin)
-    dtypes = [torch.promote_types(x.dtype, cos.dtype) for x in (q, k)]
-    return tuple(y.to(dtype) for y, dtype in zip(results, dtypes, strict=True))
-
-
-def attention(cls: Any, source: ModuleType) -> Replacement:
-    """The class's own `forward`, in which one global name is exchanged for ours.
-
-    So masks, caches and attention backends remain those of the installed Transformers.
-    """
-    original, code = cls.forward, cls.forward.__code__
-    names = tuple(OUR_ROPE if name == THEIR_ROPE else name for name in code.co_names)
-    forward = FunctionType(
-        code.replace(co_names=names),
-        original.__globals__,
-        argdefs=original.__defaults__,
-        closure=original.__closure__,
-    )
-    forward.__kwdefaults__ = original.__kwdefaults__
-    setattr(source, OUR_ROPE, _rope)
-
-    def op(_: nn.Module) -> str:
-        if THEIR_ROPE not in code.co_names:
-            raise Unfit(f"its forward does not call {THEIR_ROPE}")
-        if not getattr(source, THEIR_ROPE).__module__.startswith(("transformers.", "kernels.")):
-            raise Unfit(f"other code has replaced {THEIR_ROPE}")
-        return "rope"
-
-    return Replacement(forward, op)

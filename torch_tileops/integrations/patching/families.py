@@ -1,13 +1,12 @@
 """The Hugging Face models that `patch` knows. Only a model of theirs leads to this import."""
 
 import functools
-import sys
 from typing import NamedTuple
 
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions
 
-from . import blocks, loss
-from .binding import Replacement
+from . import blocks, exchanges, loss
+from .binding import Replacement, check_class
 
 
 class Family(NamedTuple):
@@ -19,6 +18,7 @@ class Family(NamedTuple):
     rope: bool = True
     head: loss.Head = loss.Head()
     causal_lm: str = "ForCausalLM"
+    decoder: str = "Model"
 
 
 _CAPPED = loss.Head(softcap="final_logit_softcapping")
@@ -30,7 +30,9 @@ FAMILIES = {
     "qwen2": Family("Qwen2", blocks.NORM, blocks.GATED_MLP),
     "qwen3": Family("Qwen3", blocks.NORM, blocks.GATED_MLP),
     "gemma2": Family("Gemma2", blocks.OFFSET_NORM, blocks.GATED_MLP, head=_CAPPED),
-    "gemma3": Family("Gemma3", blocks.OFFSET_NORM, blocks.GATED_MLP, head=_CAPPED),
+    "gemma3": Family(
+        "Gemma3", blocks.OFFSET_NORM, blocks.GATED_MLP, head=_CAPPED, decoder="TextModel"
+    ),
     "phi3": Family("Phi3", blocks.NORM, blocks.PACKED_MLP),
     "gpt2": Family("GPT2", None, blocks.MLP, False, _GPT2_HEAD, "LMHeadModel"),
 }
@@ -45,8 +47,12 @@ def replacement_for(cls: type) -> Replacement | None:
     if family is None:
         return None
     role = cls.__name__.removeprefix(family.prefix)
+    if role in ("Attention", family.decoder, family.causal_lm):
+        check_class(cls)  # Their replacements are made from their forward, and remembered.
     if role == "Attention" and family.rope:
-        return blocks.attention(cls, sys.modules[cls.__module__])
+        return exchanges.attention(cls)
+    if role == family.decoder:
+        return exchanges.decoder(cls)
     if role == family.causal_lm:
         return loss.causal_lm(cls, family.head)
     return {"RMSNorm": family.norm, "MLP": family.mlp}.get(role)
