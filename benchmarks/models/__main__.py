@@ -25,8 +25,8 @@ import torch
 from . import curve, measuring, targets
 from .contenders import ALONE, CONTENDERS
 from .measuring import Job, Row
-from .turns import AWAY, Turns
-from .workloads import WORKLOADS
+from .turns import Turns
+from .workloads import HOST_BOUND, WORKLOADS
 
 CURVE = "curve"
 
@@ -72,7 +72,7 @@ def run(jobs: list[Job]) -> Iterator[Row]:
                 yield {"workload": job.workload} | receiver.recv()
             except EOFError:
                 del running[receiver]
-                job.turns.states[job.number] = AWAY
+                job.turns.leave(job.number)
                 process.join()
                 if process.exitcode:
                     names, why = ", ".join(job.contenders), f"exit code {process.exitcode}"
@@ -96,7 +96,7 @@ def main() -> None:
     print(f"torch {torch.__version__}; step time, peak memory, and the loss or the first token")
     rows = []
     with tempfile.TemporaryDirectory() as folder:
-        turns = Turns(len(groups), Path(folder))
+        turns = Turns([name in HOST_BOUND for name, _ in groups], Path(folder))
         for row in run([Job(i, *group, options.tiny, turns) for i, group in enumerate(groups)]):
             rows.append(row)
             print(targets.show(rows), flush=True)

@@ -59,8 +59,8 @@ CONTENDERS: dict[str, Callable[[Any], Context]] = {
     "patch": _patch,
     "enable": _enable,
     "compile": _compile,
-    "patch+compile": _patch_and_compile,
     "backend": _backend,
+    "patch+compile": _patch_and_compile,
 }
 COMPILED = {"compile", "patch+compile", "backend"}
 ALONE = {"enable", *COMPILED}

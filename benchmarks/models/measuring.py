@@ -15,7 +15,7 @@ from torch._dynamo.callback import CallbackTrigger, callback_handler
 from torch._dynamo.utils import counters
 
 from .contenders import COMPILED, CONTENDERS, Context
-from .turns import Turns
+from .turns import COMPILING, Turns
 from .workloads import WORKLOADS, Size, Step
 
 WARM_UPS, STEPS = 3, 5
@@ -52,7 +52,9 @@ def measure(job: Job) -> Iterator[Row]:
         job.turns.take(job.number)
     steps = steps_of(job.workload, names, "tiny" if job.tiny else "full")
     rounds = [_round(steps)]
-    job.turns.take(job.number)
+    if compiles:
+        _free_memory()
+        job.turns.take(job.number)
     rounds += [_round(steps) for _ in range(WARM_UPS + STEPS - 1)]
     for name in names:
         times, peaks, results = zip(*(turn[name] for turn in rounds[WARM_UPS:]), strict=True)
@@ -110,11 +112,11 @@ def _leave_while_compiling(job: Job) -> None:
         nonlocal graphs
         if args.callback_trigger == CallbackTrigger.DYNAMO:
             graphs = counters["stats"]["unique_graphs"]
-            job.turns.leave(job.number)
+            job.turns.leave(job.number, COMPILING)
 
     def on_end(args: Any) -> None:
         if counters["stats"]["unique_graphs"] > graphs:
-            job.turns.take(job.number)
+            job.turns.take(job.number, timing=False)
 
     callback_handler.register_start_callback(on_start)
     callback_handler.register_end_callback(on_end)

@@ -147,3 +147,5 @@ WORKLOADS = {
     ),
     "decode-graph": Workload(_llama, _generating_from_a_graph, _UNCOMPILED),
 }
+HOST_BOUND = {"gpt2", "decode", "decode-graph"}
+"""Their steps take up to twice as long while other processes keep the cores busy."""
