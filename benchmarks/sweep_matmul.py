@@ -5,6 +5,8 @@ It checks the planner's thresholds: auto mode must nowhere be slower than eager.
 
 import argparse
 import functools
+import itertools
+import multiprocessing
 import random
 from typing import NamedTuple
 
@@ -86,38 +88,52 @@ def inaccurate_routes(case: Case, inputs: tuple[Tensor, ...]) -> list[str]:
     return failed
 
 
+def _compile(product: Product, route: str | None) -> None:
+    with tileops.mode("force" if route else "auto", route=route):
+        explanation = tileops.explain(product.op, *product.inputs("meta"), arch="sm_90")
+    if explanation.route:
+        explanation.ptx()
+
+
+def times(product: Product) -> tuple[float, float]:
+    """Ours and eager's."""
+    case, sets = product.case(), timing.input_sets(product.inputs)
+    contenders.check(case.ours(*sets[0]), case.eager(*sets[0]))
+    replays = {"ours": timing.capture(case.ours, sets), "eager": timing.capture(case.eager, sets)}
+    ours, eager = timing.race(replays, PAUSE * (product.multiplies > HOT_MULTIPLIES)).values()
+    return ours, eager
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep_matmul", description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", type=int, default=200)
+    parser.add_argument("--times-only", action="store_true", help="spares most of the compiling")
     options = parser.parse_args()
     products = draw_products(options.seed, options.shapes)
-    contenders.compile_ahead([product.case() for product in products])
+    routes = (None,) if options.times_only else (None, *ROUTES)
+    with multiprocessing.get_context("fork").Pool() as pool:  # Before CUDA starts.
+        pool.starmap(_compile, itertools.product(products, routes))
     if not torch.cuda.is_available():
         parser.exit(1, "The benchmarks need an NVIDIA GPU.\n")
 
     served = slower = inaccurate = 0
     for product in products:
-        case = product.case()
-        sets = timing.input_sets(case.inputs)
-        failed, route = (
-            inaccurate_routes(case, sets[0]),
-            tileops.explain(product.op, *sets[0]).route,
-        )
-        replays = {
-            "ours": timing.capture(case.ours, sets),
-            "eager": timing.capture(case.eager, sets),
-        }
-        ours, eager = timing.race(replays, PAUSE * (product.multiplies > HOT_MULTIPLIES)).values()
-        is_slower = ours > 1.03 * eager + 0.3
-        served, slower = served + (route is not None), slower + is_slower
+        case, inputs = product.case(), product.inputs("cuda")
+        report = "declined"  # Such a call runs eager's own kernel, so there is nothing to compare.
+        if route := tileops.explain(product.op, *inputs).route:
+            ours, eager = times(product)
+            is_slower = ours > 1.03 * eager + 0.3
+            served, slower = served + 1, slower + is_slower
+            report = f"{route:<8}{ours:>9.1f}{eager:>9.1f}{' SLOWER' * is_slower}"
+        failed = [] if options.times_only else inaccurate_routes(case, inputs)
         inaccurate += bool(failed)
-        notes = " SLOWER" * is_slower + "".join(f" INACCURATE {name}" for name in failed)
-        print(f"{case.name:<44}{ours:>9.1f}{eager:>9.1f} {route or 'declined'}{notes}", flush=True)
+        print(f"{case.name:<44}{report}", *(f"INACCURATE {name}" for name in failed), flush=True)
         if torch.cuda.memory_reserved() > 2**34:
             torch.cuda.empty_cache()
     print(f"{served} of {len(products)} served; {slower} above eager by more than 3% + 0.3 us")
-    print(f"{inaccurate} with a route that is less accurate than eager")
+    if not options.times_only:
+        print(f"{inaccurate} with a route that is less accurate than eager")
 
 
 if __name__ == "__main__":

@@ -181,7 +181,7 @@ def test_an_empty_sum_is_zero_or_the_addend(gpu):
     a, b = (torch.empty(shape, dtype=torch.float16, device=gpu) for shape in ((70, 0), (0, 9)))
     c = matrix(70, 9, device=gpu, dtype=torch.float16)
     assert_same(tileops.mm(a, b), torch.zeros_like(c))
-    assert_same(tileops.addmm(c, a, b, beta=2), 2 * c)
+    assert_same(tileops.addmm(c, a, b, beta=2, alpha=torch.inf), 2 * c)
     assert tileops.mm(b, c.T).shape == (0, 70)
 
 
@@ -220,6 +220,15 @@ def test_linear_and_its_gradients_are_as_accurate_as_eagers(route, n, gpu):
             with_gradients(functional.linear, *tensors),
             with_gradients(functional.linear, *(x.double() for x in tensors)),
         )
+
+
+@pytest.mark.parametrize("k", [64, 61])
+def test_linear_takes_leading_dimensions_in_any_order(route, k, gpu):
+    weight = matrix(8, k, device=gpu)
+    for shape in ((2, 5, 6), (130, 2), (2, 3, 2, 3, 2, 3)):
+        x = torch.randn(*shape, k, device=gpu).bfloat16()
+        backwards = x.permute(*reversed(range(len(shape))), -1)
+        check_accuracy(tileops.linear, functional.linear, backwards, weight)
 
 
 @pytest.mark.cuda

@@ -110,6 +110,8 @@ def _sink(problem: Problem, result: Reference) -> tuple[Sink, Epilogue]:
         return Sink(*plane, 0, 0, 0, ONE, ONE), Epilogue(problem.out_dtype)
     c, row_stride, column_stride, alpha, beta = addend
     factors = [ONE if factor is None else factor.as_float64 for factor in (alpha, beta)]
+    if problem.k == 0:
+        factors[0] = 0  # Eager ignores alpha here, even an infinite one.
     is_even = (c.misalignment // c.dtype.itemsize | row_stride | problem.n) % 2 == 0
     access = "bias" if row_stride == 0 else "pairs" if is_even and column_stride == 1 else "scalar"
     sink = Sink(*plane, c.address, row_stride, column_stride, *factors)

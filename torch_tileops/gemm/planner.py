@@ -51,7 +51,7 @@ def plan_products(target: Target, *problems: Problem) -> Plan | Decline:
         y, key = _packed(x), (x.address.index, x.shape, x.strides)
         if key not in copies:
             copies[key] = scratch.reserve(y.matrices * y.lines * y.line_stride * ITEMSIZE)
-            source, copy = [Geometry(v.shape, v.strides, dtype, v.misalignment) for v in (x, y)]
+            source, copy = _views(x, y, dtype)
             steps.extend(copy_launches(gpu, source, x.address, copy, copies[key]))
         return y._replace(address=copies[key])
 
@@ -75,8 +75,10 @@ def _choose(target: Target, p: Problem) -> Choice | Decline:
         return Decline("a dimension does not fit 31 bits")
     if target.force or (gpu.arch == HOPPER and _is_decoding(p)):
         return min(_choices(gpu, target.route, p))
+    # Eager copies scattered rows too, so only their length can make them odd.
+    is_even = p.b.is_aligned and (p.k % VECTOR == 0 if p.a.scattered else p.a.is_aligned)
     # A product with a vector has kernels of its own in cuBLAS, which do not mind odd sizes.
-    if (p.is_aligned and p.pitch % VECTOR == 0) or min(p.m, p.n) == 1:
+    if (is_even and p.pitch % VECTOR == 0) or min(p.m, p.n) == 1:
         return CUBLAS_WINS
     choice = min(_choices(gpu, target.route, p))
     margin = MARGIN if gpu.arch == HOPPER else UNMEASURED_MARGIN
@@ -121,3 +123,14 @@ def _packed(x: Matrix) -> Matrix:
     pitch = round_up(x.length, BOX if x.length > BOX else VECTOR)
     strides = x.lines * pitch if x.matrices > 1 else 0, pitch, 1
     return Matrix(x.address, 0, x.k_major, x.matrices, x.lines, x.length, *strides)
+
+
+def _views(x: Matrix, packed: Matrix, dtype: torch.dtype) -> tuple[Geometry, Geometry]:
+    """An operand and its copy, as tensors of one shape."""
+    if x.scattered is None:
+        source = Geometry(x.shape, x.strides, dtype, x.misalignment)
+        return source, Geometry(x.shape, packed.strides, dtype)
+    shape = x.scattered.shape
+    return x.scattered, Geometry(
+        shape, contiguous_strides((*shape[:-1], packed.line_stride)), dtype
+    )

@@ -24,6 +24,8 @@ class Matrix(NamedTuple):
     batch_stride: int
     line_stride: int
     element_stride: int
+    scattered: Geometry | None = None
+    """The tensor, if one stride cannot walk its rows. Then the strides above are 0."""
 
     @property
     def shape(self) -> tuple[int, int, int]:

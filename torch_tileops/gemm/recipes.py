@@ -10,7 +10,8 @@ import torch
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.plan import Decline, Plan
 from .planner import plan_products
-from .problem import Addend, Problem, matrix_of
+from .problem import Addend, Matrix, Problem, matrix_of
+from .tiling import SKINNY_ROWS
 
 HALVES = (torch.float16, torch.bfloat16)
 MISMATCH = Decline("the shapes do not fit together")
@@ -57,11 +58,13 @@ def linear(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None) -> An
     if refusal := _check_dtypes(x, weight, None):
         return refusal
     leading = _fold(x.shape[:-1], x.strides[:-1])
-    if len(leading) > 2:
-        return Decline("the input's leading dimensions are out of order; make it contiguous")
     (batch, batch_stride), (m, row_stride) = [(1, 0), (1, 0), *leading][-2:]
     n, k = math.prod(weight.shape[:-1]), x.shape[-1]
-    a = matrix_of(x, (batch, m, k), (batch_stride, row_stride, x.strides[-1]))
+    if len(leading) > 2 or (batch > 1 and m < SKINNY_ROWS):
+        batch, m = 1, math.prod(x.shape[:-1])
+        a = Matrix(x.address, x.misalignment, True, 1, m, k, 0, 0, 0, scattered=x)
+    else:
+        a = matrix_of(x, (batch, m, k), (batch_stride, row_stride, x.strides[-1]))
     b = matrix_of(weight, (batch, n, k), (0, weight.strides[0], weight.strides[-1]))
     shape = x.shape[:-1] + weight.shape[:-1]
     problem = Problem("linear", x.dtype, batch, m, n, k, a, b, None, x.dtype, shape)
