@@ -68,6 +68,11 @@ def test_shifted_logits_of_a_batch_are_read_in_place(device):
     check_call("cross_entropy", logits[:, :-1].transpose(1, 2), labels[:, 1:])
 
 
+def test_classes_along_a_middle_dimension(device):
+    logits, labels = randn(device, torch.bfloat16, 2, 21, 9, 15), classes(device, 21, 2, 9, 15)
+    check_call("cross_entropy", logits, labels, reduction="none")
+
+
 @each_reduction
 @pytest.mark.parametrize("rows", [0, 5])
 def test_with_no_target_that_counts_the_gradient_is_zero(rows, reduction, device):

@@ -63,7 +63,7 @@ def check_coverage(gpu, launch, route):
     assert launch.block % 32 == 0 and (lanes % 32 == 0 or lanes & (lanes - 1) == 0)
     assert launch.grid == teams * splits < 2**31 and launch.cluster <= gpu.max_cluster
     assert lanes >= (config.vector if config.peeled else 1) and lanes * config.pieces >= span
-    assert splits == 1 or (groups == 1 and lanes > 32)
+    assert splits == 1 or (groups == 1 and lanes > 32) or config.formula == "CrossEntropyBackward"
     if p.phase != contract.FINISH or config.named(contract.OUTPUT):
         assert span * splits >= p.width // config.vector
     if p.phase == contract.WHOLE and config.formula != "CrossEntropyBackward":

@@ -76,6 +76,12 @@ def test_a_single_column(name, gpu):
     torch.testing.assert_close(*(getattr(m, name)(*args, eps=0.1) for m in (tileops, plain)))
 
 
+def test_a_single_column_of_layer_norm_has_no_gradient(gpu):
+    x, weight = randn(gpu, torch.float32, 67, 1).requires_grad_(), randn(gpu, torch.float32, 1)
+    (dx,) = torch.autograd.grad(tileops.layer_norm(x, [1], weight), x, torch.randn_like(x))
+    assert not dx.any()
+
+
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_each_call_has_its_own_eps(dtype, gpu):
     x = randn(gpu, dtype, 33, 256) * 1e-3

@@ -50,7 +50,6 @@ class Config(NamedTuple):
     """A row may start and end with elements that do not fill an aligned vector."""
     early: bool
     """Column operands are loaded with the row, and not one piece at a time when it is mapped."""
-    tune: Any
 
     def named(self, role: str) -> list[Operand]:
         return [operand for operand in self.operands if operand.role == role]

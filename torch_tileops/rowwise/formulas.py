@@ -6,6 +6,8 @@ optional operand or number that the call lacks is not among them.
 """
 
 import math
+import operator
+from collections.abc import Callable
 
 import torch
 from cutlass import Float32, Int32, cute
@@ -18,6 +20,7 @@ from ..primitives.arithmetic import (
     fma,
     maximum,
     minimum,
+    multiply,
     select,
 )
 from ..primitives.convert import ELEMENT_TYPES, pack, unpack
@@ -113,10 +116,10 @@ class LogSoftmaxBackward(SoftmaxBackward):
         return {"dx": e["dy"] - _exp(e["y"], self.dtypes["dx"]) * e["total"]}
 
 
-def _weighted(e: Values, value: Value) -> Value:
+def _weighted(e: Values, value: Value, product: Callable[..., Value] = operator.mul) -> Value:
     if "weight" not in e:
         return value
-    return value * (e["weight"] + e["weight_offset"] if "weight_offset" in e else e["weight"])
+    return product(value, e["weight"] + e["weight_offset"] if "weight_offset" in e else e["weight"])
 
 
 def _affine(e: Values, value: Value) -> Value:
@@ -186,15 +189,20 @@ class NormBackward(Formula):
     def _normalised(e: Values) -> Value:
         return (e["x"] - e["mean"] if "mean" in e else e["x"]) * e["rstd"]
 
+    @staticmethod
+    def _gradient(e: Values) -> Value:
+        """Rounded in both passes, so that equal gradients cancel their mean exactly."""
+        return _weighted(e, e["dy"], multiply)
+
     def term(self, e: Values) -> Value:
-        grad = _weighted(e, e["dy"])
+        grad = self._gradient(e)
         return (grad * self._normalised(e), grad)[: 2 if "mean" in e else 1]
 
     def finish(self, row: Values, state: State) -> Values:
         return {"means": [total * row["per_column"] for total in state]}
 
     def apply(self, e: Values) -> Values:
-        normalised, grad = self._normalised(e), _weighted(e, e["dy"])
+        normalised, grad = self._normalised(e), self._gradient(e)
         if "mean" in e:
             grad -= e["means"][1]
         dx = (grad - normalised * e["means"][0]) * e["rstd"]

@@ -4,7 +4,7 @@
 two launches. The planner guarantees that
 - `lanes` is a power of two below a warp or a multiple of a warp, and in the peeled variant at
   least `vector`;
-- a CTA of a team of several has one group, of more than a warp;
+- if anything is reduced, a CTA of a team of several has one group, of more than a warp;
 - the rows that one group takes in turns all start at the same alignment.
 """
 
@@ -73,8 +73,6 @@ class Thread:
         place, stride = self.place, self.p.layout.teams * self.p.layout.groups
         last_turn, _ = divide(self.p.rows - 1 - (place.first_row - place.group), stride)
         last_row = place.first_row + last_turn * stride
-        if self.config.tune:
-            last_row, stride = place.first_row, -stride
 
         def step(carried: Any) -> Any:
             turn, current, sums = carried

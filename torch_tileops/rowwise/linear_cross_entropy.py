@@ -266,7 +266,9 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     else:
         # If every target is ignored, the loss is NaN but the gradients are zero.
         factor = grad.float() / torch.where(divisor == 0, 1, divisor)
-        grads = [None if g is None else _rescale(g, factor, x.dtype) for g in grads]
+        ctx.maybe_clear_saved_tensors()  # Each unscaled gradient is freed as it is replaced.
+        for i, unscaled in enumerate(grads):
+            grads[i] = None if unscaled is None else _rescale(unscaled, factor, x.dtype)
     return grads[0], grads[1], None, grads[2]
 
 

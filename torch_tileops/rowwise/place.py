@@ -4,7 +4,7 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from ..primitives.arithmetic import minimum
+from ..primitives.arithmetic import minimum, select
 from ..primitives.control import replace_if
 from ..primitives.ptx import Value
 from .contract import INPUT, OUTPUT, Config, Operand, Params
@@ -85,7 +85,10 @@ class Place:
             for i in range(self.config.pieces)
         ]
         if self.config.peeled:
-            tail = self.head + self.vectors * vector + lane
-            pieces.append(Piece(lane, 1, (self.part == 0) & (lane < self.head)))
-            pieces.append(Piece(tail, 1, (self.part == splits - 1) & (tail < self.p.width)))
+            # The head's columns and then the tail's are dealt in turn, so most rows need one turn.
+            for edge in (lane, lane + lanes):
+                in_head = edge < self.head
+                column = select(in_head, edge, edge + self.vectors * vector)
+                is_own = self.part == select(in_head, Int32(0), splits - 1)
+                pieces.append(Piece(column, 1, is_own & (column < self.p.width)))
         return pieces

@@ -52,8 +52,6 @@ MIN_PEELED_ROW = 12
 """In a shorter row, the head and the tail cost more than scalar accesses do."""
 SHORT_ROW, SHORT_VECTOR = 96, 4
 """A peeled row needs a lane for each element of a vector, too many for a short row to repay."""
-SCALAR_TILE = 8
-TUNE = [0]
 DATA_WORDS = 32
 """Registers for a thread's operands: half of what it may have."""
 LOOP_WORDS = 112
@@ -211,20 +209,25 @@ class RowCall:
                 if step == 1 and vector > 1 and _is_shifted(use, leader, vector, peeled):
                     access = SHIFTED
                 # Until it is cut out, a shifted vector takes the registers of two.
-                words[role] += vector * size // 4 << (access == SHIFTED)
+                is_doubled = access == SHIFTED and (role == INPUT or not self._sums)
+                words[role] += vector * size // 4 << is_doubled
             operands.append(_operand(name, role, dtype, access))
             in_bytes = (*[s * size for s in strides], *spare) if role in WITH_ROWS else ()
             views.append(View(address, step * size, in_bytes))
 
+        tiles = _tiles(vector, words[INPUT], words[COLUMN] * folds_columns, len(self._sums))
+        if vector == 1:
+            tiles = (tiling.USUAL_TILE if self.width <= tiling.USUAL_TILE else tiling.TILES[-1],)
         work = tiling.Work(
             self.rows,
             self.width // vector,
-            _tiles(vector, words[INPUT], words[COLUMN] * folds_columns, len(self._sums)),
-            vector if peeled else 1,
+            vector,
+            peeled,
+            tiles,
             reduces,
             leader.role == OUTPUT,
             bool(self._sums),
-            peeled and self.width < SHORT_ROW,
+            leader.step != 1,
         )
         chosen = tiling.choose(target.gpu, work, target.route)
         if isinstance(chosen, Decline):
@@ -238,9 +241,7 @@ class RowCall:
 
         early = folds_columns or pieces * (words[INPUT] + words[COLUMN]) <= DATA_WORDS
         numbers = tuple(self.numbers)
-        config = Config(
-            self.formula, tuple(operands), numbers, vector, pieces, peeled, early, TUNE[0]
-        )
+        config = Config(self.formula, tuple(operands), numbers, vector, pieces, peeled, early)
         kernel = KernelSpec(f"{self.name}_rows", f"{__package__}.kernel_rows", config)
         minor = (*sizes, 1, 1)[: OUTER_AXES - 1]
         fixed = tuple(views), tuple(self.numbers.values()), self.rows, self.width, minor
@@ -283,8 +284,6 @@ def _is_shifted(use: Use, leader: Use, vector: int, peeled: bool) -> bool:
 @functools.cache
 def _tiles(vector: int, inputs: int, columns: int, sums: int) -> tuple[int, ...]:
     """Those that fit the registers, given the words that one piece of the operands takes."""
-    if vector == 1:
-        return (SCALAR_TILE,)
     if sums:
         largest = LOOP_WORDS // (2 * inputs + columns + sums * vector)
         return (2, min(largest, tiling.USUAL_TILE)) if largest > 2 else (2,)

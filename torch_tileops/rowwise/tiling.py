@@ -21,6 +21,8 @@ ROOMY_THREADS = 512
 """In a larger CTA, no second one fits beside it to load while this one computes."""
 MIN_LANES = 4
 """A short row is read in runs of 64 bytes where it can be. Single vectors take a third longer."""
+LOOP_FILL = 0.75
+"""Where the smallest tile fills more of a CTA that sums columns, it beats a larger one by 3%."""
 LINE = 8
 """Vectors in a cache line. CTAs share a row at multiples of it."""
 MAX_PARTS = 4096
@@ -31,14 +33,19 @@ class Work(NamedTuple):
     rows: int
     vectors: int
     """In a row, at most."""
+    vector: int
+    peeled: bool
     tiles: tuple[int, ...]
     """Those whose operands fit a thread's registers."""
-    min_lanes: int
     reduces: bool
     maps: bool
     sums_columns: bool
-    is_short: bool
-    """Peeled with narrow vectors, so that as few lanes as possible share a row."""
+    is_strided: bool
+    """A row's elements lie apart, as along a middle dimension."""
+
+    @property
+    def min_lanes(self) -> int:
+        return self.vector if self.peeled else 1
 
     def capacity(self, tile: int) -> int:
         """The vectors that a CTA can hold."""
@@ -58,6 +65,11 @@ def choose(gpu: Gpu, work: Work, route: str | None) -> Tiling | Decline:
     capacity = work.capacity(work.tiles[-1])
     # Small problems are bound by latency, which more threads with fewer loads each shorten.
     is_small = work.rows * work.vectors <= 2 * gpu.threads
+    if route is None and work.is_strided and not work.reduces and work.rows >= BLOCK:
+        # Neighbouring threads take neighbouring rows, which are what is adjacent in memory.
+        tile = work.tiles[-1]
+        layout = Layout(1, BLOCK, tile, ceil_div(work.vectors, tile), ceil_div(work.rows, BLOCK))
+        return Tiling("split", tile, layout)
     route = route or _best_route(gpu, work, capacity, is_small)
     if route == "resident":
         if work.vectors > capacity:
@@ -95,15 +107,21 @@ def _best_route(gpu: Gpu, work: Work, capacity: int, is_small: bool) -> str:
 
 def _deal(gpu: Gpu, work: Work, route: str, tile: int, splits: int) -> Tiling:
     span = work.vectors if splits == 1 else LINE * ceil_div(work.vectors, splits * LINE)
-    least = 2 * WARP if splits > 1 else max(min(ceil_div(span, 2), MIN_LANES), work.min_lanes)
+    least = min(ceil_div(span, 2), MIN_LANES) if work.vector > 1 else 1
+    least = 2 * WARP if splits > 1 else max(least, work.min_lanes)
 
     def lanes_for(tile: int) -> int:
         return whole_lanes(max(ceil_div(span, tile), least))
 
     if work.sums_columns:
-        # One CTA fills a multiprocessor, so the rows that it holds are all that is in flight.
-        tile = max(work.tiles, key=lambda tile: loop_threads(tile) // lanes_for(tile))
-    elif span > (ROOMY_THREADS if work.maps else SPLIT_THREADS) * tile or work.is_short:
+        # One CTA fills a multiprocessor, so its rows are all that is in flight.
+        small, large = work.tiles[0], work.tiles[-1]
+        few, more = (loop_threads(tile) // lanes_for(tile) for tile in (small, large))
+        is_underfilled = (
+            few * span <= LOOP_FILL * work.capacity(small) and work.rows > few * gpu.sms
+        )
+        tile = large if is_underfilled and more > few else small
+    elif span > (ROOMY_THREADS if work.maps else SPLIT_THREADS) * tile:
         tile = work.tiles[-1]
     lanes = lanes_for(tile)
     pieces = tile if work.sums_columns else next(t for t in work.tiles if t * lanes >= span)
