@@ -253,10 +253,8 @@ class RowCall:
         if route != "split" or not reduces:
             cluster = layout.splits if reduces else 1
             return route, [launch(layout, WHOLE, 0, 0, cluster=cluster)], layout.teams
-        parts = (
-            layout.splits,
-            self.allocate((self.rows * layout.splits * STATE_BYTES,), torch.uint8),
-        )
+        states = self.allocate((self.rows * layout.splits * STATE_BYTES,), torch.uint8)
+        parts = layout.splits, states
         last = layout if work.maps else tiling.gathering(target.gpu, work, layout.splits)
         return route, [launch(layout, FOLD, *parts), launch(last, FINISH, *parts)], layout.teams
 

@@ -13,7 +13,7 @@ from .planner import FLOATS
 from .quantize import LIMITS
 
 DTYPES = FLOATS
-WIDTHS = (3, 7, 8, 13, 49, 97, 197, 768, 769, 1024, 1025, 2**15, 2**15 + 1)
+WIDTHS = (3, 7, 8, 13, 49, 97, 197, 384, 385, 768, 769, 2**15, 2**15 + 1)
 """Scalars, and each tile aligned, peeled, and peeled with narrow vectors."""
 ROWS = 4096
 LOSS_OPTIONS = tuple(itertools.product((False, True), (0.0, 0.1), (None, 30.0)))

@@ -10,7 +10,7 @@ from .contract import MAX_THREADS, Layout, loop_threads
 ROUTES = ("resident", "cluster", "split")
 
 TILES = (2, 4, 8)
-"""The vectors per thread that kernels exist for. With one, indexing costs 10% or more."""
+"""Vectors per thread. With one, indexing costs 10% or more. Column sums may also take three."""
 USUAL_TILE = 4
 """As fast as any where a row fits a small CTA. Eight pay when CTAs have to wait for each other."""
 BLOCK = 128
@@ -117,10 +117,8 @@ def _deal(gpu: Gpu, work: Work, route: str, tile: int, splits: int) -> Tiling:
         # One CTA fills a multiprocessor, so its rows are all that is in flight.
         small, large = work.tiles[0], work.tiles[-1]
         few, more = (loop_threads(tile) // lanes_for(tile) for tile in (small, large))
-        is_underfilled = (
-            few * span <= LOOP_FILL * work.capacity(small) and work.rows > few * gpu.sms
-        )
-        tile = large if is_underfilled and more > few else small
+        is_underfilled = few * span <= LOOP_FILL * work.capacity(small)
+        tile = large if is_underfilled and more > few and work.rows > few * gpu.sms else small
     elif span > (ROOMY_THREADS if work.maps else SPLIT_THREADS) * tile:
         tile = work.tiles[-1]
     lanes = lanes_for(tile)
