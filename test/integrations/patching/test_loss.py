@@ -165,6 +165,12 @@ def test_a_head_that_changes_after_the_patch_is_called(change):
     assert "lm_head has a hook" in tileops.patch(patched).replaced[""]
 
 
+def test_a_head_whose_class_was_changed_is_called(monkeypatch):
+    (model, patched), inputs, forward = twins(tiny_model()), batch(), torch.nn.Linear.forward
+    monkeypatch.setattr(torch.nn.Linear, "forward", lambda self, x: 2 * forward(self, x))
+    assert_same(step(patched, inputs), step(model, inputs))
+
+
 def test_a_global_hook_sees_every_module():
     (model, patched), inputs = twins(tiny_model()), batch()
     seen = []

@@ -37,7 +37,7 @@ class Unfit(Exception):
 
 
 def check_class(cls: Any) -> None:
-    if not _is_as_shipped(cls.forward):
+    if not is_as_shipped(cls.forward):
         raise Unfit("other code has replaced or wrapped its class's forward")
 
 
@@ -99,11 +99,11 @@ def _is_wrapped(module: nn.Module, slot: str) -> bool:
     return function is not type(module).forward and getattr(function, "ours", None) is not function
 
 
-def _is_as_shipped(function: Any) -> bool:
+def is_as_shipped(function: Any) -> bool:
     """Whether this function, and all that it wraps, was written in PyTorch or Transformers."""
     package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
     inner = getattr(function, "__wrapped__", None)
-    return package in ("torch", "transformers") and (inner is None or _is_as_shipped(inner))
+    return package in ("torch", "transformers") and (inner is None or is_as_shipped(inner))
 
 
 @functools.cache

@@ -10,9 +10,12 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
 from ... import functions as ops
-from .binding import KEEP_LOGITS, Replacement, Unfit, is_watched
+from .binding import KEEP_LOGITS, Replacement, Unfit, is_as_shipped, is_watched
 from .labels import Labels
 from .outputs import WITHOUT_LOGITS
+
+LINEAR_FORWARD = nn.Linear.forward if is_as_shipped(nn.Linear.forward) else None
+"""Some tools add their adapter by replacing the method of the class."""
 
 
 class Head(NamedTuple):
@@ -63,6 +66,7 @@ def _is_plain(linear: Any) -> bool:
     """Whether a product with its weight is all that calling this module would do."""
     return (
         type(linear) is nn.Linear
+        and type(linear).forward is LINEAR_FORWARD
         and not is_watched(linear)
         and type(linear.weight) is nn.Parameter
         and (linear.bias is None or type(linear.bias) is nn.Parameter)

@@ -20,10 +20,10 @@ def patch(model: nn.Module, keep_logits: bool) -> Report:
         raise TypeError(f"keep_logits must be a bool, but got {type(keep_logits).__name__}")
     report, adapters = Report(), _parts_of_adapters(model)
     for name, module in model.named_modules():
-        if module in adapters:
-            continue
         try:
             if replacement := _replacement_for(module):
+                if module in adapters:
+                    raise Unfit("it is part of an adapter, and too thin to gain")
                 report.replaced[name] = _replace(module, replacement, keep_logits)
         except Unfit as reason:
             binding.remove(module)

@@ -1,0 +1,22 @@
+"""The dry run of `benchmarks.models`."""
+
+import json
+import math
+
+from support import run_python
+
+
+def test_the_contenders_take_turns_and_agree(tmp_path):
+    path = tmp_path / "results.json"
+    arguments = "--tiny --models gpt2 lora --contenders eager patch enable --json".split()
+    code = f"""
+        import runpy, sys
+        sys.argv[1:] = {[*arguments, str(path)]}
+        runpy.run_module("benchmarks.models", run_name="__main__")
+    """
+    assert "(target 0.65)" in run_python(code, CUDA_VISIBLE_DEVICES="")
+    rows = json.loads(path.read_text())
+    losses = {(row["workload"], row["contender"]): row["result"] for row in rows}
+    assert len(losses) == 5
+    for (workload, _), loss in losses.items():
+        assert math.isclose(loss, losses[workload, "eager"], rel_tol=1e-3)
