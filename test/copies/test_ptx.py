@@ -26,7 +26,9 @@ def scalars(dtype):
 def test_the_body_moves_as_vectors_at_any_alignment(dtype):
     assert accesses("clone", meta(4096, dtype=dtype)) == VECTORS
     assert accesses("clone", meta(4097, dtype=dtype, offset=1)) == VECTORS | scalars(dtype)
-    assert accesses("clone", meta(4096, dtype=dtype)[::2]) == scalars(dtype)
+    stepped, dense = meta(4096, dtype=dtype)[::2], meta(2048, dtype=dtype)
+    assert accesses("clone", stepped) == {"@p st.global.v4.b32", *scalars(dtype)}
+    assert accesses("copy_", stepped, dense) == scalars(dtype)
 
 
 @pytest.mark.parametrize("dtype", WIDTHS, ids=str)

@@ -9,8 +9,8 @@ import torch
 
 import torch_tileops as tileops
 from support import meta
-from torch_tileops.elementwise import routes
-from torch_tileops.elementwise.contract import CHUNK_BYTES, MAX_THREADS, Access
+from torch_tileops.elementwise import job, routes
+from torch_tileops.elementwise.contract import CHUNK_BYTES, Access
 from torch_tileops.runtime import dispatch, geometry
 from torch_tileops.runtime.explanation import first_op
 from torch_tileops.runtime.plan import Decline, Source
@@ -52,6 +52,17 @@ def offsets_of(shape, strides):
     return offsets.flatten()
 
 
+def locate(p, number):
+    """The digits of each number, and its offsets."""
+    offsets, digits = torch.zeros(len(number), len(p.major), dtype=torch.int64), []
+    for size, multiplier, shift, strides in p.minor:
+        rest = number * (multiplier % 2**32) >> shift
+        assert torch.equal(rest, number // size)
+        digits.append(number - rest * size)
+        offsets, number = offsets + digits[-1][:, None] * torch.tensor(strides), rest
+    return [*digits, number], offsets + number[:, None] * torch.tensor(p.major)
+
+
 def units_of(launch):
     """For each unit: its place in its row, its offsets, and how those move along the unit."""
     config, p = launch.kernel.config, launch.params
@@ -59,20 +70,17 @@ def units_of(launch):
     covered = launch.grid * launch.block * config.units_per_thread
     assert tile or covered - launch.block * config.units_per_thread < p.count <= covered
     number = torch.arange(launch.grid if tile else p.count)
-    offsets, digits = torch.zeros(len(number), len(p.major), dtype=torch.int64), []
-    for size, multiplier, shift, strides in p.minor:
-        rest = number * (multiplier % 2**32) >> shift
-        assert torch.equal(rest, number // size)
-        digits.append(number - rest * size)
-        offsets, number = offsets + digits[-1][:, None] * torch.tensor(strides), rest
-    offsets, digits = offsets + number[:, None] * torch.tensor(p.major), [*digits, number]
+    digits, offsets = locate(p, number)
 
     accesses = [Access.VECTOR, *(x for x in config.accesses if x != Access.SCALAR)]
     along = torch.tensor([int(access == Access.VECTOR) for access in accesses])
+    if Access.GATHERED in accesses:
+        return number * vector, number[:, None] * vector * along, along
     if tile is None:
         return digits[0] * vector, offsets, along
     staged, cross = torch.tensor([x == Access.STAGED for x in accesses]), torch.tensor(p.cross)
     along, down = cross.where(staged, along), cross.where(~staged, 1)
+    offsets = offsets + digits[0][:, None] * tile.units * vector * cross * staged
     row = torch.arange(tile.rows).repeat_interleave(tile.units)
     column = torch.arange(tile.units).repeat(tile.rows) * vector
     offsets = offsets[:, None] + row[:, None] * down + column[:, None] * along
@@ -83,7 +91,7 @@ def units_of(launch):
 def elements_of(launch, tensors):
     """The offsets of every element that is written, in the output and in each input."""
     config, p = launch.kernel.config, launch.params
-    assert launch.block <= MAX_THREADS and launch.block % 32 == 0
+    assert launch.block <= 1024 and launch.block % 32 == 0
     references = (*p.outputs, *p.inputs)
     starts = [
         ref.offset // x.itemsize + x.storage_offset()
@@ -108,7 +116,12 @@ def elements_of(launch, tensors):
 
     step = torch.arange(config.vector)
     exists = (first[:, None] + step >= 0) & (first[:, None] + step < p.length)
-    return (offsets[:, None] + step[:, None] * along)[exists]
+    elements = (offsets[:, None] + step[:, None] * along)[exists]
+    if Access.GATHERED in config.accesses:
+        gathered = torch.tensor([False, *(x == Access.GATHERED for x in config.accesses)])
+        elements += locate(p, (first[:, None] + step)[exists])[1] * gathered
+    assert (elements - torch.tensor(starts)).max() < routes.MAX_ELEMENTS
+    return elements
 
 
 def check_coverage(plan, tensors):
@@ -143,7 +156,7 @@ def test_each_element_is_written_once_from_the_right_inputs(route, limit, monkey
 def test_division_by_multiplication_holds_up_to_the_largest_number():
     rng = random.Random(0)
     for size in (1, 2, 3, 7, 2**16 + 1, 2**30 + 1, *(rng.randrange(1, 2**31) for _ in range(200))):
-        axis = routes._axis(size, ())
+        axis = job.axis(size, ())
         assert -(2**31) <= axis.multiplier < 2**31
         last = (2**31 - 1) // size * size
         for number in (size - 1, size, last - 1, last, 2**31 - 1):
@@ -190,4 +203,4 @@ def test_the_number_of_kernels_does_not_grow_with_the_shapes():
 
     assert len(kernels(tileops.exp, [meta(n) for n in (*range(1, 1000), 2**30, 2**33 + 1)])) == 2
     assert len(kernels(lambda x: tileops.add(x, x[0]), [meta(9, n) for n in range(2, 1000)])) == 3
-    assert len(kernels(tileops.contiguous, [meta(n, 256).t() for n in range(2, 1000)])) <= 5
+    assert len(kernels(tileops.contiguous, [meta(n, 256).t() for n in range(2, 1000)])) <= 7

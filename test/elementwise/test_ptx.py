@@ -70,4 +70,4 @@ def test_every_route_compiles_for(arch):
     x = meta(256, 256)
     for other, route in ((x, "aligned"), (meta(256, offset=1), "peeled"), (x.t(), "transpose")):
         assert f"tileops_swiglu_{route}" in ptx_of("swiglu", x, other, arch=arch)
-    assert "tileops_swiglu_strided" in ptx_of("swiglu", x[:, ::2], x[:, :1], arch=arch)
+    assert "tileops_swiglu_gathered" in ptx_of("swiglu", x[:, ::2], x[:, :1], arch=arch)

@@ -47,11 +47,11 @@ def sweep(dtype, device):
     return torch.cat([spread, torch.tensor(special, device=device)])
 
 
-def assert_close_everywhere(ours, eager, truth):
+def assert_close_everywhere(ours, eager, truth, absolute):
     """At each element on its own, since over the whole range the largest would hide the rest."""
     info = torch.finfo(ours.dtype)
     got, peer = ours.double(), eager.double()
-    allowed = 2 * (peer - truth).abs() + 3 * info.eps * truth.abs().clamp(min=info.tiny)
+    allowed = 2 * (peer - truth).abs() + 3 * info.eps * truth.abs().clamp(min=info.tiny) + absolute
     good = (got == peer) | (got.isnan() & peer.isnan()) | ((got - truth).abs() <= allowed)
     assert good.all(), f"{got[~good][:5]} for {truth[~good][:5]}, eager {peer[~good][:5]}"
 
@@ -63,8 +63,11 @@ def assert_close_everywhere(ours, eager, truth):
 def test_precise_ops_match_eager_over_the_whole_range(name, options, dtype, gpu):
     x, eager = sweep(dtype, gpu), partial(PRECISE[name], **options)
     if gpu == "cpu" and name == "gelu":  # The CPU's formulas cancel and overflow elsewhere.
-        x = x[(x > -1) & (x < 1e30)]
-    assert_close_everywhere(getattr(tileops, name)(x, **options), eager(x), eager(x.double()))
+        x = x.where((x > -1) & (x < 1e30), 0)
+    # In `1 + erf(x)`, the last bit of `erf` is all that is left, and CUDA's versions differ in it.
+    absolute = 2**-24 * x.double().abs() if name == "gelu" else 0
+    ours = getattr(tileops, name)(x, **options)
+    assert_close_everywhere(ours, eager(x), eager(x.double()), absolute)
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)

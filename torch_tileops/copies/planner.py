@@ -9,6 +9,7 @@ import torch
 from ..elementwise import routes
 from ..elementwise.contract import CHUNK_BYTES, Formula
 from ..elementwise.expression import Expression, Node
+from ..elementwise.job import Job, Operand
 from ..elementwise.layout import (
     Dim,
     Layout,
@@ -19,7 +20,7 @@ from ..elementwise.layout import (
 )
 from ..elementwise.planner import Input, formula_for, job_for, kind_of
 from ..elementwise.promotion import Type
-from ..elementwise.routes import Job, Operand, Routed
+from ..elementwise.routes import Routed
 from ..runtime.geometry import Geometry, Gpu, Target, contiguous_strides
 from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_address
 

@@ -17,6 +17,7 @@ def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Cal
     for x in (*flat, *rows, make(256, 256).t(), make(255, 257).t()):
         yield partial(functions.clone, x, memory_format=torch.contiguous_format)
         yield partial(functions.copy_, make(*x.shape), x)
+    yield partial(functions.copy_, make(8192)[::2], make(4096))
     for x in flat:
         yield partial(functions.copy_, make(4096), x, make(4096, dtype=torch.bool))
         yield from (partial(functions.cast, x, other) for other in FLOATS if other != dtype)

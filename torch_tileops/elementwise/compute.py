@@ -28,7 +28,7 @@ def compute(config: Config, inputs: Sequence[Any]) -> tuple[list[Words], list[Va
     formula, vector = config.formula, config.vector
     expression, types = formula.expression, formula.types
     counts = [
-        vector if access in (Access.VECTOR, Access.STAGED) else 1 for access in config.accesses
+        1 if access in (Access.SCALAR, Access.ELEMENT) else vector for access in config.accesses
     ]
     mask = []
     if formula.masked:

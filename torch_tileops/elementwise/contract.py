@@ -14,8 +14,6 @@ from .promotion import Type
 
 CHUNK_BYTES = 16
 """The widest access to shared memory, and to global memory before sm_100."""
-MAX_THREADS = 512
-"""In a CTA that works along rows. On an H100, 256 are 0.5% slower on large tensors."""
 
 
 class Access(enum.StrEnum):
@@ -27,6 +25,8 @@ class Access(enum.StrEnum):
     """One element serves the whole unit."""
     VECTOR = "vector"
     """They are neighbours in memory."""
+    GATHERED = "gathered"
+    """Each is found and loaded on its own."""
     STAGED = "staged"
     """They lie in different rows, and pass through shared memory."""
 
@@ -52,9 +52,9 @@ class Tile(NamedTuple):
     units: int
     """Along a row."""
     rows: int
-    threads: int
     resident: int
     """Registers are capped so that this many CTAs fit a multiprocessor."""
+    down_first: bool
 
 
 class Config(NamedTuple):
@@ -68,12 +68,16 @@ class Config(NamedTuple):
     """Units start at output addresses that are aligned to this many elements, and inputs are at
     any alignment. If 0, rows are whole units and every vector is aligned."""
     minor_axes: int
+    threads: int
     units_per_thread: int
     tile: Tile | None = None
 
 
 class Axis(NamedTuple):
-    """A digit of a unit's or a tile's number. `n * multiplier >> shift` is `n // size`."""
+    """A digit of the number of a unit, a tile or a gathered element.
+
+    `n * multiplier >> shift` is `n // size`. Strides are in elements, and offsets fit 32 bits.
+    """
 
     size: Any
     multiplier: Any
@@ -86,7 +90,7 @@ class Params(NamedTuple):
     inputs: tuple[Any, ...]
     """Addresses, and for `Access.SCALAR` values."""
     extents: tuple[Any, ...]
-    """If peeled, the bytes from each tensor input's first element to past its last."""
+    """If peeled, the elements from each tensor input's first to past its last."""
     minor: tuple[Axis, ...]
     """Innermost first. Those of size 1 are padding."""
     major: tuple[Any, ...]

@@ -175,6 +175,8 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     """`F.gelu`."""
+    if approximate == "none":
+        return _ops.gelu.default(input)
     return _ops.gelu.default(input, approximate=approximate)
 
 
@@ -199,18 +201,25 @@ def _overload(op: Any, input: Operand, other: Operand, suffix: str = "") -> Any:
     return getattr(op, name + suffix)
 
 
+def _scaled(op: Any, input: Operand, other: Operand, alpha: float) -> Tensor:
+    """A keyword argument costs PyTorch half a microsecond, so the default is left out."""
+    if type(alpha) is int and alpha == 1:
+        return _overload(op, input, other)(input, other)
+    return _overload(op, input, other)(input, other, alpha=alpha)
+
+
 def add(input: Operand, other: Operand, *, alpha: float = 1, out: Out = None) -> Tensor:
     """`torch.add`."""
     if out is not None:
         return _into("add", input, other, alpha=alpha, out=out)
-    return _overload(_ops.add, input, other)(input, other, alpha=alpha)
+    return _scaled(_ops.add, input, other, alpha)
 
 
 def sub(input: Operand, other: Operand, *, alpha: float = 1, out: Out = None) -> Tensor:
     """`torch.sub`."""
     if out is not None:
         return _into("sub", input, other, alpha=alpha, out=out)
-    return _overload(_ops.sub, input, other)(input, other, alpha=alpha)
+    return _scaled(_ops.sub, input, other, alpha)
 
 
 def mul(input: Operand, other: Operand, *, out: Out = None) -> Tensor:

@@ -54,6 +54,8 @@ class _Cta:
         self.p, self.config, self.tile = p, config, config.tile
         self.thread = cute.arch.thread_idx()[0]
         (along, down), (self.offsets,) = steps.locate(p, [Uint32(cute.arch.block_idx()[0])], 2)
+        if self.tile.down_first:
+            along, down = down, along
         self.column = Int32(along[0]) * (self.tile.units * config.vector)
         self.row = Int32(down[0]) * self.tile.rows
 
@@ -73,10 +75,10 @@ class _Cta:
         band, lane_row = self.thread >> 4 + groups.bit_length(), (self.thread >> 3) & 3
         row = (band & -per_word) * 4 + lane_row * per_word + (band & per_word - 1)
 
-        offsets = [o + Int64(row) * stride for o, stride in zip(self.offsets, p.cross, strict=True)]
+        offsets = [o + row * stride for o, stride in zip(self.offsets, p.cross, strict=True)]
         for moved in (0, *[x.column for x in self.direct if x.access == Access.VECTOR]):
-            offsets[moved] += Int64(column)
-        further = turn * self.tile.threads // self.tile.units
+            offsets[moved] += column
+        further = turn * config.threads // self.tile.units
         offsets = [o + further * stride for o, stride in zip(offsets, p.cross, strict=True)]
         live = self.row + row + further < p.count
         if not config.peel:
@@ -96,9 +98,9 @@ class _Lines:
         """An odd number of chunks, so that neighbouring units start in different banks."""
         size = self.count // config.vector * self.unit_bytes
         self.shared = address_of(smem.allocate_array(Uint8, size, byte_alignment=128).raw_ptr())
-        self.stride = p.cross[x.column] * x.itemsize
-        first = p.inputs[x.position] + cta.offsets[x.column] * x.itemsize
-        self.source = first - config.peel * self.stride
+        self.stride = Int64(p.cross[x.column]) * x.itemsize
+        first = steps.address_in(p, x, cta.offsets)
+        self.source = first + Int64(cta.column - config.peel) * self.stride
 
     def _address(self, line: Value) -> Value:
         unit = line >> self.cta.config.vector.bit_length() - 1
@@ -111,7 +113,7 @@ class _Lines:
     def fill(self) -> None:
         """Neighbouring threads take the chunks of one line. No copy goes past a line's end."""
         cta, p, peel = self.cta, self.cta.p, self.cta.config.peel
-        per_turn = cta.tile.threads // self.chunks
+        per_turn = cta.config.threads // self.chunks
         first = Int32(Uint32(cta.thread) // Uint32(self.chunks))
         at = (cta.thread - first * self.chunks) * CHUNK_BYTES
         left = minimum(p.count - cta.row, Int32(cta.tile.rows)) * self.x.itemsize - at
@@ -170,4 +172,6 @@ def _copy_head(shared: Int32, count: Int32, base: Int64, size: Constexpr) -> Non
 def program(config: Config, arch: int) -> Program:
     tile, setup = config.tile, steps.Setup(config, arch)
     assert tile is not None
-    return Program(transpose_kernel, steps.param_types(config), setup, tile.threads, tile.resident)
+    return Program(
+        transpose_kernel, steps.param_types(config), setup, config.threads, tile.resident
+    )

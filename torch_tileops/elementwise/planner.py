@@ -10,10 +10,10 @@ from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_addr
 from . import routes
 from .contract import Formula
 from .expression import Expression, needed_for, restricted
+from .job import Job, Operand
 from .layout import Layout, coalesce, expanded_strides, result_layout
 from .operations import data_args
 from .promotion import FP8, Kind, Rank, number_kind, objection, types_of
-from .routes import Job, Operand
 
 FP8_ARCH = 89
 """The oldest architecture that converts to and from fp8."""

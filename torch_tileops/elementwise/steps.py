@@ -8,7 +8,7 @@ from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, Uint64, c
 
 from ..primitives.convert import join_elements, shift_down, split_elements
 from ..primitives.memory import Words, load_global, store_global
-from ..primitives.ptx import Value
+from ..primitives.ptx import Value, ValueType
 from .compute import compute
 from .contract import CHUNK_BYTES, Access, Axis, Config, Params
 
@@ -41,6 +41,8 @@ class Unit(NamedTuple):
     length: Value
     live: Value
     """Whether any exists."""
+    elements: tuple[list[Value], ...] = ()
+    """If an input is gathered, the offsets of each."""
 
 
 def tensors_of(config: Config) -> list[Tensor]:
@@ -53,8 +55,8 @@ def tensors_of(config: Config) -> list[Tensor]:
 
 
 def param_types(config: Config) -> Params:
-    def integers(count: int) -> tuple[Value, ...]:
-        return tuple([Int64(0) for _ in range(count)])
+    def integers(count: int, kind: ValueType = Int32) -> tuple[Value, ...]:
+        return tuple([kind(0) for _ in range(count)])
 
     tensors = len(tensors_of(config))
     inputs = [
@@ -66,7 +68,7 @@ def param_types(config: Config) -> Params:
         for _ in range(config.minor_axes)
     ]
     return Params(
-        integers(len(config.formula.expression.outputs)),
+        integers(len(config.formula.expression.outputs), Int64),
         tuple(inputs),
         integers(tensors if config.peel else 0),
         tuple(minor),
@@ -81,7 +83,7 @@ def param_types(config: Config) -> Params:
 def locate(p: Params, numbers: list[Any], named: Constexpr) -> tuple[list[Any], list[Any]]:
     """For each number, its first `named` digits, and its offset in every operand."""
     digits = []
-    offsets = [[Int64(0) for _ in p.major] for _ in numbers]
+    offsets = [[Int32(0) for _ in p.major] for _ in numbers]
     for i in cutlass.range_constexpr(len(p.minor)):
         axis = p.minor[i]
         if const_expr(i < named):
@@ -100,7 +102,7 @@ def _take_digit(axis: Axis, numbers: list[Value], offsets: list[Any]) -> tuple[A
 
 def _advanced(offsets: list[Any], digits: list[Value], strides: Sequence[Value]) -> list[Any]:
     return [
-        [offset + Int64(digit) * stride for offset, stride in zip(each, strides, strict=True)]
+        [offset + Int32(digit) * stride for offset, stride in zip(each, strides, strict=True)]
         for each, digit in zip(offsets, digits, strict=True)
     ]
 
@@ -109,29 +111,33 @@ def unit_at(p: Params, config: Config, offsets: list[Value], first: Value, live:
     """If peeled, a row's units move back so that the first starts at an aligned output address."""
     if config.peel:
         itemsize = config.formula.output_dtypes[0].itemsize
-        row_start = Int32((p.outputs[0] >> itemsize.bit_length() - 1) + offsets[0]) - first
+        row_start = Int32(p.outputs[0] >> itemsize.bit_length() - 1) + offsets[0] - first
         back = row_start & config.peel - 1
         moves = [True, *[tensor.access == Access.VECTOR for tensor in tensors_of(config)]]
-        offsets = [x - Int64(back) if move else x for x, move in zip(offsets, moves, strict=True)]
+        offsets = [x - back if move else x for x, move in zip(offsets, moves, strict=True)]
         first -= back
         live &= (first > -config.vector) & (first < p.length)
     return Unit(offsets, first, p.length, live)
 
 
-def start_load(p: Params, config: Config, tensor: Tensor, unit: Unit) -> Words:
+def address_in(p: Params, tensor: Tensor, offsets: Sequence[Value]) -> Value:
+    return p.inputs[tensor.position] + Int64(offsets[tensor.column]) * tensor.itemsize
+
+
+def start_load(p: Params, config: Config, tensor: Tensor, unit: Unit) -> list[Any]:
     """Issue the loads of a unit. Nothing waits for them until `finish_load`."""
-    address = p.inputs[tensor.position] + unit.offsets[tensor.column] * tensor.itemsize
+    address, size = address_in(p, tensor, unit.offsets), config.vector * tensor.itemsize
+    width = min(size, config.access_bytes)
     if tensor.access == Access.ELEMENT:
         return load_global(address, 8 * tensor.itemsize, unit.live)
-    size = config.vector * tensor.itemsize
-    width = min(size, config.access_bytes)
-    if not config.peel or width == tensor.itemsize:
+    if _is_loaded_singly(config, tensor):
+        return _load_singly(p, config, tensor, unit)
+    if not _is_shifted(config, tensor):
         return _load_run(address, size, width, unit.live)
-    if width < 4:
-        return _gather(address, unit, tensor.itemsize, config.vector)
-    start, shift, inside = _cover(p, tensor, address, size, width)
-    words = _load_run(start, size, width, unit.live & inside)
-    return words + load_global(start + size, 8 * width, unit.live & inside & (shift != 0))
+    shift, inside = _cover(p, config, tensor, unit)
+    start, live = address & -width, unit.live & inside
+    words = _load_run(start, size, width, live)
+    return words + load_global(start + size, 8 * width, live & (shift != 0))
 
 
 @cute.jit
@@ -139,32 +145,50 @@ def finish_load(
     p: Params, config: Constexpr, tensor: Constexpr, unit: Unit, loaded: list[Any]
 ) -> Words:
     """The elements as words. A misaligned run is cut out of the aligned accesses that cover it."""
-    size = config.vector * tensor.itemsize
     words = loaded
-    if const_expr(len(loaded) > max(size // 4, 1)):
-        address = p.inputs[tensor.position] + unit.offsets[tensor.column] * tensor.itemsize
-        _, shift, inside = _cover(p, tensor, address, size, min(size, CHUNK_BYTES))
-        words = shift_down(loaded, size // 4, shift, tensor.itemsize)
+    if const_expr(_is_loaded_singly(config, tensor)):
+        words = join_elements(loaded, tensor.itemsize)
+    elif const_expr(_is_shifted(config, tensor)):
+        shift, inside = _cover(p, config, tensor, unit)
+        words = shift_down(loaded, config.vector * tensor.itemsize // 4, shift, tensor.itemsize)
         if unit.live & ~inside:
-            words = _gather(address, unit, tensor.itemsize, config.vector)
+            words = join_elements(_load_singly(p, config, tensor, unit), tensor.itemsize)
     return words
 
 
-def _cover(p: Params, tensor: Tensor, address: Value, size: int, width: int) -> tuple[Any, ...]:
-    """Aligned accesses may reach into other rows, but not past either end of the tensor."""
-    start, base = address & -width, p.inputs[tensor.position]
-    end = (address + (size + width - 1)) & -width
-    inside = (start >= base) & (end <= base + p.extents[tensor.column - 1])
-    return start, Int32(address) & width - 1, inside
+def _is_shifted(config: Config, tensor: Tensor) -> bool:
+    return tensor.access == Access.VECTOR and config.peel > 0 and config.vector > 1
+
+
+def _is_loaded_singly(config: Config, tensor: Tensor) -> bool:
+    """A run of less than a word is too short to be shifted."""
+    is_short = _is_shifted(config, tensor) and config.vector * tensor.itemsize < 4
+    return is_short or tensor.access == Access.GATHERED
+
+
+def _cover(p: Params, config: Config, tensor: Tensor, unit: Unit) -> tuple[Value, Value]:
+    """The bytes by which a run is misaligned, and whether its cover lies within the tensor."""
+    width, log2 = (
+        min(config.vector * tensor.itemsize, CHUNK_BYTES),
+        tensor.itemsize.bit_length() - 1,
+    )
+    shift = Int32(address_in(p, tensor, unit.offsets)) & width - 1
+    start = unit.offsets[tensor.column] - (shift >> log2)
+    last_start = p.extents[tensor.column - 1] - config.vector - (width >> log2)
+    return shift, (start >= 0) & (start <= last_start)
 
 
 def _load_run(address: Value, size: int, width: int, live: Value) -> Words:
     return [w for at in range(0, size, width) for w in load_global(address + at, 8 * width, live)]
 
 
-def _gather(address: Value, unit: Unit, itemsize: int, count: int) -> Words:
-    loads = [load_global(address + i * itemsize, 8 * itemsize, _has(unit, i)) for i in range(count)]
-    return join_elements(loads, itemsize)
+def _load_singly(p: Params, config: Config, tensor: Tensor, unit: Unit) -> list[Words]:
+    if tensor.access == Access.GATHERED:
+        addresses = [address_in(p, tensor, offsets) for offsets in unit.elements]
+    else:
+        start = address_in(p, tensor, unit.offsets)
+        addresses = [start + i * tensor.itemsize for i in range(config.vector)]
+    return [load_global(at, 8 * tensor.itemsize, _has(unit, i)) for i, at in enumerate(addresses)]
 
 
 def _has(unit: Unit, i: int) -> Value:
@@ -183,7 +207,7 @@ def compute_and_store(p: Params, config: Config, unit: Unit, loaded: dict[int, W
 
     stores = []
     for base, dtype, words in zip(p.outputs, config.formula.output_dtypes, results, strict=True):
-        address = base + unit.offsets[0] * dtype.itemsize
+        address = base + Int64(unit.offsets[0]) * dtype.itemsize
         store_global(address, words, 8 * config.vector * dtype.itemsize, whole)
         stores.append((address, words))
     if config.vector > 1 and (config.peel or len(mask) > 1):

@@ -1,0 +1,98 @@
+"""Plans the transposing route: which inputs are staged, and the size of a tile."""
+
+import math
+from collections.abc import Sequence
+
+from ..runtime.geometry import Target
+from ..runtime.plan import KernelSpec, Launch, ceil_div
+from .contract import CHUNK_BYTES, Access, Config, Tile
+from .job import Job, minor_axes
+from .layout import Dim
+
+KERNEL = f"{__package__}.kernel_transpose"
+
+# Units along a row, chunks along a staged line, and threads. Neither of the first two may go below
+# eight, which is what spreads a warp over all banks.
+LARGE = 16, 16, 512
+"""256 bytes in both directions: 2 to 4% faster on an H100 than 128, and 512 gain nothing."""
+SMALL = 8, 8, 128
+"""For matrices that would leave most of a large tile empty, or shared memory too full."""
+MAX_LARGE_BYTES = 64 * 1024
+"""Leaves room for three CTAs on a multiprocessor of an H100."""
+MIN_LARGE_FILL, MIN_SMALL_FILL = 0.5, 0.125
+"""The share of the tiles that holds elements. Below the second, gathering is faster."""
+SECTOR_UNITS = 2
+"""Tiles meet at whole 32-byte sectors of the outputs. Writing halves of one costs up to 20%."""
+RESIDENT_THREADS = 1536
+"""For each multiprocessor. A copy or a cast fits the 40 registers that this leaves."""
+DOWN_FIRST = False
+
+
+def launch(target: Target, job: Job) -> Launch | None:
+    """Suits inputs with a step along the outputs' rows, if all run along one other dimension."""
+    staged = [column for column, step in enumerate(job.steps) if step > 1]
+    if job.steps[0] != 1 or not staged:
+        return None
+    dims = enumerate(job.dims)
+    across = next((i for i, dim in dims if all(dim.strides[c] == 1 for c in staged)), None)
+    if across is None:
+        return None
+
+    rows, strides = job.dims[across]
+    accesses = [(Access.ELEMENT, Access.VECTOR, Access.STAGED)[min(s, 2)] for s in job.steps[1:]]
+    sizes = [job.tensors[column - 1].itemsize for column in staged]
+    vector = min(job.vector(accesses, CHUNK_BYTES), CHUNK_BYTES // max(sizes))
+    peel = 0 if _is_aligned(job, vector, staged, across) else SECTOR_UNITS * vector
+    length = job.padded_length(peel)
+
+    for (units, chunks, threads), fill, room in (
+        (LARGE, MIN_LARGE_FILL, MAX_LARGE_BYTES),
+        (SMALL, 0 if target.route else MIN_SMALL_FILL, target.gpu.shared_bytes),
+    ):
+        width, height = units * vector, chunks * CHUNK_BYTES // min(sizes)
+        along, down = ceil_div(length, width), ceil_div(rows, height)
+        is_full = job.length * rows >= fill * along * width * down * height
+        if is_full and _shared_bytes(width + peel, height, sizes) <= room:
+            threads = min(threads, units * height)
+            break
+    else:
+        return None
+
+    axes = [
+        # The last tile may start past the end of a staged input, so the kernel adds that offset.
+        Dim(along, tuple([width if step == 1 else 0 for step in job.steps])),
+        Dim(down, tuple([stride * height for stride in strides])),
+        *[dim for i, dim in enumerate(job.dims) if i not in (0, across)],
+    ]
+    if DOWN_FIRST:
+        axes[:2] = axes[1::-1]
+    is_copy = len(job.formula.types) <= 2
+    config = Config(
+        job.formula,
+        job.with_scalars(accesses),
+        vector,
+        CHUNK_BYTES,
+        peel,
+        minor_axes(len(axes)),
+        threads,
+        units * height // threads,
+        Tile(units, height, RESIDENT_THREADS // threads if is_copy else 1, DOWN_FIRST),
+    )
+    cross = [step if step > 1 else stride for step, stride in zip(job.steps, strides, strict=True)]
+    spec = KernelSpec(f"{job.name}_transpose", KERNEL, config)
+    grid = math.prod([axis.size for axis in axes])
+    return Launch(spec, grid, threads, job.params(config, axes, job.length, rows, cross))
+
+
+def _is_aligned(job: Job, vector: int, staged: Sequence[int], across: int) -> bool:
+    for column in staged:
+        line = job.dims[across].size * job.tensors[column - 1].itemsize
+        if math.gcd(line, job.row_alignment(column, across)) < CHUNK_BYTES:
+            return False
+    sector = SECTOR_UNITS * vector * job.outputs[0].itemsize
+    return job.row_alignment(0) >= min(sector, 32) and job.is_aligned(vector, CHUNK_BYTES)
+
+
+def _shared_bytes(lines: int, height: int, itemsizes: Sequence[int]) -> int:
+    """At most: a line has up to two chunks of padding."""
+    return lines * (height * sum(itemsizes) + 2 * CHUNK_BYTES * len(itemsizes))
