@@ -62,6 +62,7 @@ def _numbers(text: str) -> tuple[int, ...]:
     return tuple(map(int, text.split(","))) if text else ()
 
 
+@functools.cache
 def single(op: str, inputs: int, detail: str = "") -> Expression:
     """One operation on all the inputs."""
     return Expression(inputs, (Node(op, tuple(range(inputs)), detail),), (inputs,))

@@ -99,11 +99,11 @@ class Job:
         axes: Sequence[Dim],
         length: int,
         count: int,
-        cross: Sequence[int] = (),
+        cross: tuple[int, ...] = (),
     ) -> Params:
         still = (0,) * len(self.steps)
         minor = [axis(*dim) for dim in axes[: config.minor_axes]]
-        minor += [axis(1, still)] * (config.minor_axes - len(minor))
+        minor += [Axis(1, -(2**31), 31, still)] * (config.minor_axes - len(minor))  # Divides by 1.
         return Params(
             tuple([output.address for output in self.outputs]),
             tuple([x.address if isinstance(x, Operand) else x for x in self.inputs]),
@@ -121,12 +121,13 @@ def minor_axes(axes: int) -> int:
     return max(ceil_power_of_two(axes), 4) - 1
 
 
-def axis(size: int, strides: Sequence[int]) -> Axis:
+def axis(size: int, strides: tuple[int, ...]) -> Axis:
     """The multiplier is exact for numbers below 2^31. It has 32 bits, and is passed as signed."""
     shift = 31 + (size - 1).bit_length()
     return Axis(size, ceil_div(1 << shift, size) - 2**32, shift, _wrapped(strides))
 
 
-def _wrapped(strides: Sequence[int]) -> tuple[int, ...]:
+def _wrapped(strides: tuple[int, ...]) -> tuple[int, ...]:
     """A stride that passes 32 bits belongs to an axis of size 1, so its value does not matter."""
-    return tuple([stride & 0x7FFFFFFF for stride in strides])
+    fits = max(strides, default=0) < 2**31
+    return strides if fits else tuple([stride % 2**31 for stride in strides])

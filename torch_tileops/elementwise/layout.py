@@ -1,5 +1,6 @@
 """Shapes and strides: broadcasting, the layout that eager gives a result, and coalescing."""
 
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -45,7 +46,7 @@ def result_layout(operands: Sequence[Layout]) -> Layout | None:
     shape = broadcast_shape([own for own, _ in operands])
     if shape is None:
         return None
-    if all(strides == contiguous_strides(own) for own, strides in operands) or 0 in shape:
+    if all(map(_is_row_major, operands)) or 0 in shape:
         return shape, contiguous_strides(shape)
     opinions = [expanded_strides(own, strides, shape) for own, strides in operands]
     order = list(reversed(range(len(shape))))  # Innermost first.
@@ -57,6 +58,11 @@ def result_layout(operands: Sequence[Layout]) -> Layout | None:
             elif verdict is not None:
                 break
     return shape, dense_strides(shape, order)
+
+
+def _is_row_major(layout: Layout) -> bool:
+    shape, strides = layout
+    return all(map(operator.gt, strides, strides[1:])) or strides == contiguous_strides(shape)
 
 
 def _belongs_outside(dim: int, other: int, shape: Sizes, opinions: Sequence[Sizes]) -> bool | None:

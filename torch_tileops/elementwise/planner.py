@@ -40,9 +40,7 @@ def plan_expression(
         if 0 in layout[0]:
             continue
         members = [i for i, own in enumerate(layouts) if own == layout]
-        part, used = _part(expression, tuple(members))
-        typed = formula_for(part, tuple([kinds[i] for i in used]), target.gpu.arch)
-        assert isinstance(typed, Formula)
+        typed, used = _part(formula, tuple(members))
         outputs = [Operand(buffer_address(i), dtypes[i].itemsize, 0) for i in members]
         routed = routes.route(
             target, job_for(name, typed, layout, outputs, [inputs[i] for i in used])
@@ -104,11 +102,14 @@ def _output_layouts(expression: Expression, inputs: Sequence[Input]) -> list[Lay
 
 
 @functools.lru_cache(maxsize=1024)
-def _part(expression: Expression, members: tuple[int, ...]) -> tuple[Expression, list[int]]:
+def _part(formula: Formula, members: tuple[int, ...]) -> tuple[Formula, list[int]]:
     """What computes some of the outputs, and the inputs that it reads."""
+    expression = formula.expression
     outputs = [expression.outputs[i] for i in members]
-    used = sorted(needed_for(expression, outputs).intersection(range(expression.inputs)))
-    return restricted(expression, outputs, used), used
+    needed = sorted(needed_for(expression, outputs))
+    used = [value for value in needed if value < expression.inputs]
+    types = tuple([formula.types[value] for value in needed])
+    return formula._replace(expression=restricted(expression, outputs, used), types=types), used
 
 
 def job_for(

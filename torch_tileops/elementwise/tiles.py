@@ -81,7 +81,7 @@ def launch(target: Target, job: Job) -> Launch | None:
     cross = [step if step > 1 else stride for step, stride in zip(job.steps, strides, strict=True)]
     spec = KernelSpec(f"{job.name}_transpose", KERNEL, config)
     grid = math.prod([axis.size for axis in axes])
-    return Launch(spec, grid, threads, job.params(config, axes, job.length, rows, cross))
+    return Launch(spec, grid, threads, job.params(config, axes, job.length, rows, tuple(cross)))
 
 
 def _is_aligned(job: Job, vector: int, staged: Sequence[int], across: int) -> bool:
