@@ -23,6 +23,10 @@ class WhereEntry(Entry):
 
     op = staticmethod(tileops.where)
 
+    def calls(self, device, dtype):
+        """A complex number makes the result complex, which is not among the dtypes served."""
+        return (call for call in super().calls(device, dtype) if complex not in map(type, call[0]))
+
     def ours(self, x, condition, other, **kwargs):
         return self.op(condition, x, other, **kwargs)
 

@@ -33,6 +33,8 @@ FUNCTIONS = {
     "operators": lambda x, y: (1 - x) / y + 2 / x - (-y) * abs(x - 1),
     "powers": lambda x, y: x**2 + y**-0.5 + x**1.7 + 2**y + x**y + y**0,
     "functions": lambda x, y: x.exp().log() + torch.sqrt(y) * torch.rsqrt(x) + x.sin() * y.cos(),
+    "extras": lambda x, y: x.log2() * torch.log10(y) + (x / 2).tan() + y.reciprocal().square(),
+    "relu": lambda x, y: functional.relu(x - y) ** 2,
     "activations": lambda x, y: functional.silu(x) + functional.gelu(y, approximate="tanh"),
     "choices": lambda x, y: torch.where((x > y) & ~(x >= 1.5) | (y == 1), x * y, 0.25),
     "casts": lambda x, y: (x.float() * y.double()).to(x.dtype) + (x > 1).type_as(y),
@@ -95,6 +97,21 @@ def test_results_may_differ_in_shape_and_layout(device):
     check(function, x, y)
     ours, eager = tileops.pointwise(function)(x, y), function(x, y)
     assert [z.stride()[0] for z in ours] == [z.stride()[0] for z in eager]
+
+
+def test_an_argument_may_lend_only_its_dtype(device):
+    x, y = draw(4, 8, device=device, dtype=torch.float16), draw(8, device=device)
+    assert_same(tileops.pointwise(lambda x, y: y.to(x.dtype))(x, y), y.half())
+
+
+def test_our_functions_take_numbers_and_keywords_while_tracing(device):
+    def function(lib):
+        return lambda x, s: lib.where(lib.lt(x, s), lib.sub(2, x, alpha=s), lib.div(s, other=x))
+
+    x = torch.randn(64, device=device)
+    torch.testing.assert_close(
+        tileops.pointwise(function(tileops))(x, 0.5), function(torch)(x, 0.5)
+    )
 
 
 def test_an_unused_result_sends_no_gradient(device):

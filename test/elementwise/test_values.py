@@ -141,6 +141,16 @@ def test_arithmetic_with_a_scalar_gives_eagers_bits(name, dtype, gpu):
     assert_same(getattr(tileops, name)(1.7, x), getattr(torch, name)(1.7, x))
 
 
+def test_what_no_kernel_serves_runs_in_eager_with_its_gradient(device):
+    x = torch.randn(8, device=device, requires_grad=True)
+    unsigned = torch.arange(8, device=device).to(torch.uint16)
+    with tileops.mode("auto"):
+        assert_same(tileops.where(x > 0, x, 2j), torch.where(x > 0, x, 2j))
+        assert_same(torch.autograd.grad(tileops.mul(x, 2j).imag.sum(), x), torch.full_like(x, 2))
+        assert_same(torch.autograd.grad(tileops.mul(x, unsigned).sum(), x), unsigned.float())
+        assert_same(tileops.add(1, 2.0), torch.tensor(3.0))
+
+
 def test_a_new_scalar_plans_nothing(gpu, monkeypatch):
     x = torch.randn(100, device=gpu)
     tileops.add(x, 1.5, alpha=2.0)

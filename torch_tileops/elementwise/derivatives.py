@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .expression import Expression, Node, needed_for, restricted
-from .promotion import Kind, Rank, types_of
+from .promotion import Kind, Rank, types_of, with_named_casts
 from .tracing import Builder, Symbol
 
 FROM_RESULT = ("exp", "sqrt", "rsqrt", "tanh", "sigmoid", "fast_exp", "fast_exp10", "fast_tan")
@@ -39,6 +39,7 @@ def backward_of(
     narrowed to their inputs' dtypes.
     """
     types = types_of(forward, kinds, default)
+    forward = with_named_casts(forward, types)
     count, outputs = forward.inputs, len(forward.outputs)
     builder = Builder([kind.rank is Rank.NUMBER for kind in kinds] + [False] * 2 * outputs)
     values = builder.inputs[:count]
@@ -111,16 +112,16 @@ def _zeros(f: Callable[..., Symbol], grad: Symbol) -> Symbol:
 
 
 RULES: dict[str, Callable[..., Sequence[Any]]] = {
-    **dict.fromkeys(("cast", "cast_like", "autocast"), lambda f, g, y, *args: (g,)),
+    **dict.fromkeys(("cast", "autocast"), lambda f, g, y, x: (g,)),
     **dict.fromkeys(("exp", "fast_exp"), lambda f, g, y, x: (g * y,)),
     **dict.fromkeys(("log", "fast_log"), lambda f, g, y, x: (g / x,)),
+    **dict.fromkeys(("log2", "fast_log2"), lambda f, g, y, x: (g / (x * math.log(2)),)),
+    **dict.fromkeys(("log10", "fast_log10"), lambda f, g, y, x: (g / (x * math.log(10)),)),
+    **dict.fromkeys(("tan", "fast_tan"), lambda f, g, y, x: (g * (1 + y * y),)),
     **dict.fromkeys(("div_floor", "div_trunc"), lambda f, g, y, a, b: (_zeros(f, g),) * 2),
     "fast_exp10": lambda f, g, y, x: (g * (y * math.log(10)),),
-    "fast_log2": lambda f, g, y, x: (g / (x * math.log(2)),),
-    "fast_log10": lambda f, g, y, x: (g / (x * math.log(10)),),
     "fast_sin": lambda f, g, y, x: (g * f("fast_cos", x),),
     "fast_cos": lambda f, g, y, x: (g * -f("fast_sin", x),),
-    "fast_tan": lambda f, g, y, x: (g * (1 + y * y),),
     "sqrt": lambda f, g, y, x: (g / (2 * y),),
     "rsqrt": lambda f, g, y, x: (-0.5 * g * y**3,),
     "sin": lambda f, g, y, x: (g * f("cos", x),),

@@ -12,7 +12,7 @@ from ..primitives import arithmetic
 from ..primitives.arithmetic import add, approximate, fma, multiply, precise, select, subtract
 from ..primitives.ptx import Value
 from .expression import Node
-from .operations import fast_formulas
+from .operations import FUSED_ONLY, fast_formulas
 
 Function = Callable[..., Value]
 
@@ -111,8 +111,10 @@ _BOOL: dict[str, Function] = {
 _FLOAT: dict[str, Function] = {
     **_ANY,
     **{name: partial(precise, name) for name in ("exp", "log", "sqrt", "rsqrt", "sin", "cos")},
-    **{f"fast_{name}": partial(precise, name) for name in ("exp", "sin", "cos", "tan")},
-    **{f"fast_{name}": partial(precise, name) for name in ("log", "log2", "log10")},
+    **{name: partial(precise, name) for name in FUSED_ONLY},
+    **{
+        f"fast_{name}": partial(precise, name) for name in ("exp", "log", "sin", "cos", *FUSED_ONLY)
+    },
     "fast_exp10": lambda x: precise("powf", type(x)(10), x),
     "add": add,
     "sub": subtract,

@@ -83,13 +83,15 @@ FAST: dict[str, Callable[[Tensor], Tensor]] = {
 }
 """Each fast operation, and the precise function that stands in for it outside a kernel."""
 PRECISE = ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid")
+FUSED_ONLY = ("log2", "log10", "tan")
+"""Precise functions that `pointwise` takes, and that are no ops of ours."""
 COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
-WIDENED_BY_AUTOCAST = ("exp", "log", "rsqrt", "pow")
+WIDENED_BY_AUTOCAST = ("exp", "log", "rsqrt", "pow", *FUSED_ONLY)
 
 _aten = torch.ops.aten
 OPERATIONS: dict[str, Operation] = {
     **{name: Operation(Rule.FLOAT_ONLY, partial(_fast, name, f)) for name, f in FAST.items()},
-    **{name: Operation(Rule.FLOAT, getattr(torch, name)) for name in PRECISE},
+    **{name: Operation(Rule.FLOAT, getattr(torch, name)) for name in PRECISE + FUSED_ONLY},
     **{name: Operation(Rule.COMPARE, getattr(operator, name)) for name in COMPARISONS},
     "silu": Operation(Rule.FLOAT_ONLY, functional.silu),
     "gelu": Operation(Rule.FLOAT_ONLY, lambda x, form: functional.gelu(x, approximate=form)),

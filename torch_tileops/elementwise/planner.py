@@ -13,7 +13,7 @@ from .expression import Expression, needed_for, restricted
 from .job import Job, Operand
 from .layout import Layout, coalesce, expanded_strides, result_layout
 from .operations import data_args
-from .promotion import FP8, Kind, Rank, number_kind, objection, types_of
+from .promotion import FP8, Kind, Rank, number_kind, objection, types_of, with_named_casts
 
 FP8_ARCH = 89
 """The oldest architecture that converts to and from fp8."""
@@ -76,7 +76,9 @@ def _formula_for(
     if arch < FP8_ARCH and any(kind.dtype in FP8 for kind in types):
         return Decline(f"fp8 conversions need sm_{FP8_ARCH} or later")
     to_e4m3 = any(kind.dtype == torch.float8_e4m3fn for kind in types[expression.inputs :])
-    return Formula(expression, types, saturates=to_e4m3 and _eager_saturates())
+    return Formula(
+        with_named_casts(expression, types), types, saturates=to_e4m3 and _eager_saturates()
+    )
 
 
 @functools.cache

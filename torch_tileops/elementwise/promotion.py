@@ -107,6 +107,15 @@ def _common_dtype(operands: Sequence[Kind], default: torch.dtype) -> torch.dtype
     return functools.reduce(torch.promote_types, dtypes)
 
 
+def with_named_casts(expression: Expression, types: Sequence[Type]) -> Expression:
+    """A value that only lent its dtype to a cast is then neither loaded nor saved."""
+    nodes = [
+        Node("cast", node.args[:1], str(kind.dtype)) if node.op == "cast_like" else node
+        for node, kind in zip(expression.nodes, types[expression.inputs :], strict=True)
+    ]
+    return expression._replace(nodes=tuple(nodes))
+
+
 def objection(expression: Expression, types: Sequence[Type]) -> str | None:
     """Why no kernel computes with these types. Mostly, it is that eager rejects them."""
     for kind in types:

@@ -28,10 +28,9 @@ HEAVY = 128, 2
 GATHERED = 128, 2
 STRIDED = 256, 4
 """Single elements need several loads in flight. Eight are slower again."""
-COSTS = {
-    **dict.fromkeys(("exp", "log", "sqrt", "tanh", "sigmoid", "silu", "silu_backward", "div"), 5),
-    **dict.fromkeys(("sin", "cos", "gelu", "gelu_backward", "pow", "div_floor", "remainder"), 10),
-}
+_SHORT = ("exp", "log", "log2", "log10", "sqrt", "tanh", "sigmoid", "silu", "silu_backward", "div")
+_LONG = ("sin", "cos", "tan", "gelu", "gelu_backward", "pow", "div_floor", "remainder")
+COSTS = dict.fromkeys(_SHORT, 5) | dict.fromkeys(_LONG, 10)
 """The bytes that must move for each element to hide an operation under `LIGHT`."""
 MIN_PEELED_UNITS = 8
 """Shorter rows spend more on their ends than gathering costs."""

@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from .expression import Expression, Node, Number, restricted
-from .operations import COMPARISONS, FAST, PRECISE, data_args
+from .operations import COMPARISONS, FAST, FUSED_ONLY, PRECISE, data_args
 
 
 class Builder:
@@ -209,7 +209,7 @@ CAST_METHODS = {
     name: getattr(torch, name)
     for name in ("bool", "int", "long", "half", "bfloat16", "float", "double")
 }
-_UNARY = (*FAST, *PRECISE, "silu", "neg", "abs", "logical_not", "bitwise_not")
+_UNARY = (*FAST, *PRECISE, *FUSED_ONLY, "silu", "neg", "abs", "logical_not", "bitwise_not")
 _BINARY = (*COMPARISONS, "mul", "remainder", "logical_and", "logical_or")
 FUNCTIONS: dict[str, Callable[..., Symbol]] = {
     **{name: _unary(name) for name in _UNARY},
@@ -219,6 +219,9 @@ FUNCTIONS: dict[str, Callable[..., Symbol]] = {
     "div": _div,
     "floor_divide": _binary("div_floor"),
     "pow": lambda builder, input, exponent: builder.apply("pow", input, exponent),
+    "square": lambda builder, input: input**2,
+    "reciprocal": lambda builder, input: 1 / input,
+    "relu": lambda builder, input: builder.apply("where", input <= 0, 0, input),
     "gelu": _gelu,
     "swiglu": lambda builder, a, b: builder.apply("silu", a) * b,
     "geglu": lambda builder, a, b, approximate="none": _gelu(builder, a, approximate) * b,
