@@ -42,7 +42,11 @@ def fast(name, reference, low, high):
     def example(make):
         return (make(6, 10, low=low, high=high),), {}
 
-    return Entry(name, REALS, example, reference=reference, samples=samples)
+    def keeping_the_dtype(x):
+        with torch.autocast(x.device.type, enabled=False):
+            return reference(x)
+
+    return Entry(name, REALS, example, reference=keeping_the_dtype, samples=samples)
 
 
 def gated(name, reference, *options):

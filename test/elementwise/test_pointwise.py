@@ -234,6 +234,20 @@ def test_an_op_leads_to_its_expression():
     assert_same(evaluate(expression, operands), chain(x, y))
 
 
+def test_a_function_may_be_decorated_while_compiling():
+    compiled = torch.compile(
+        lambda x: tileops.pointwise(lambda z: z * 2)(x), backend="aot_eager", fullgraph=True
+    )
+    assert compiled(torch.ones(2)).tolist() == [2, 2]
+
+
+def test_a_first_call_may_come_without_gradients(device):
+    fused, x = tileops.pointwise(lambda x: x * x), draw(8, device=device)
+    with torch.inference_mode():
+        fused(x)
+    assert_same(torch.autograd.grad(fused(x).sum(), x), 2 * x)
+
+
 OUTSIDE = torch.ones(4)
 
 
@@ -250,6 +264,8 @@ OUTSIDE = torch.ones(4)
         (lambda x: x * x.shape[0], "shape"),
         (lambda x: x.add_(1), "add_"),
         (lambda x: x.__iadd__(1), "in-place add"),
+        (lambda x: (x * 2).float().__iadd__(1), "in-place add on either side of a cast"),
+        (torch.no_grad()(lambda x: x * 2), "mul under no_grad"),
         (lambda x: x if x > 0 else -x, "branch"),
         (lambda x: math.exp(x), "Python number"),
         (lambda x: x.to("cpu"), "to"),

@@ -54,7 +54,6 @@ class Tile(NamedTuple):
     rows: int
     resident: int
     """Registers are capped so that this many CTAs fit a multiprocessor."""
-    down_first: bool
 
 
 class Config(NamedTuple):

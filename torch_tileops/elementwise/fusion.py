@@ -42,6 +42,8 @@ def pointwise(function: Callable[P, R]) -> Callable[P, R]:
     """
     if not callable(function):
         raise TypeError(f"tileops.pointwise takes a function, but got {function!r}")
+    if is_dynamo_compiling():  # No op can be defined here, and the compiler fuses for itself.
+        return function
     traces: dict[Any, Traced] = {}
     shortcuts: dict[tuple[type, ...], Callable[..., Any]] = {}
 
@@ -105,7 +107,10 @@ def _trace(function: Callable[..., Any], keywords: Sequence[str], pattern: Seque
     symbols = iter([Symbol(builder, value) for value in range(len(roles))])
     given = [role[0] if isinstance(role, tuple) else next(symbols) for role in pattern]
     count = len(given) - len(keywords)
-    returned = function(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
+    builder.refuses_no_grad = True
+    with torch.inference_mode(False), torch.enable_grad():
+        returned = function(*given[:count], **dict(zip(keywords, given[count:], strict=True)))
+    builder.refuses_no_grad = False
 
     container = type(returned).__name__ if type(returned) in (tuple, list) else ""
     outputs = _distinct(builder, returned if container else [returned])

@@ -54,8 +54,6 @@ class _Cta:
         self.p, self.config, self.tile = p, config, config.tile
         self.thread = cute.arch.thread_idx()[0]
         (along, down), (self.offsets,) = steps.locate(p, [Uint32(cute.arch.block_idx()[0])], 2)
-        if self.tile.down_first:
-            along, down = down, along
         self.column = Int32(along[0]) * (self.tile.units * config.vector)
         self.row = Int32(down[0]) * self.tile.rows
 

@@ -55,7 +55,11 @@ def _cast(x: Any, dtype: torch.dtype) -> Tensor:
 def _power(base: Any, exponent: Any) -> Any:
     """With a number as its base, `torch.pow` would not follow the exponent's layout."""
     if isinstance(exponent, Tensor) and not isinstance(base, Tensor):
-        base = _cast(base, torch.result_type(base, exponent))
+        base = torch.scalar_tensor(
+            base, dtype=torch.result_type(base, exponent), device=exponent.device
+        )
+    elif isinstance(exponent, Tensor) and base.is_cpu and base.dim() == 0:
+        base = base.to(exponent.device)  # Its backward takes no CPU scalar as the base.
     return base**exponent
 
 

@@ -25,7 +25,6 @@ LIGHT = 256, 1
 """Closest to memory speed. CTAs of 128 threads start too slowly to keep up with it."""
 HEAVY = 128, 2
 """Overlaps loads with long arithmetic: 5% faster there than `LIGHT`, and 1% slower elsewhere."""
-GATHERED = 128, 2
 STRIDED = 256, 4
 """Single elements need several loads in flight. Eight are slower again."""
 _SHORT = ("exp", "log", "log2", "log10", "sqrt", "tanh", "sigmoid", "silu", "silu_backward", "div")
@@ -109,7 +108,7 @@ def _gathered(target: Target, job: Job) -> Launch | None:
         CHUNK_BYTES,
         vector,
         minor_axes(len(job.dims)),
-        *GATHERED,
+        *LIGHT,
     )
     return _launch("gathered", job, config, job.dims, job.elements, count)
 
@@ -149,7 +148,9 @@ def _by_rows(
     else:
         moved = sum([x.itemsize for x in (*job.outputs, *job.tensors)])
         minor = minor_axes(len(axes)) if len(axes) > 1 else 0
-        shape = HEAVY if _cost(job.formula.expression) > moved else LIGHT
+        # Two units of several shifted inputs take so many registers that they lose 7%.
+        has_room = not peel or accesses.count(Access.VECTOR) < 2
+        shape = HEAVY if has_room and _cost(job.formula.expression) > moved else LIGHT
     config = Config(
         job.formula, job.with_scalars(accesses), vector, access_bytes, peel, minor, *shape
     )

@@ -21,17 +21,18 @@ MAX_LARGE_BYTES = 64 * 1024
 """Leaves room for three CTAs on a multiprocessor of an H100."""
 MIN_LARGE_FILL, MIN_SMALL_FILL = 0.5, 0.125
 """The share of the tiles that holds elements. Below the second, gathering is faster."""
+MIN_LENGTH = 16
+"""Shorter rows of the outputs are gathered faster: three times so for rows of 8."""
 SECTOR_UNITS = 2
 """Tiles meet at whole 32-byte sectors of the outputs. Writing halves of one costs up to 20%."""
 RESIDENT_THREADS = 1536
 """For each multiprocessor. A copy or a cast fits the 40 registers that this leaves."""
-DOWN_FIRST = False
 
 
 def launch(target: Target, job: Job) -> Launch | None:
     """Suits inputs with a step along the outputs' rows, if all run along one other dimension."""
     staged = [column for column, step in enumerate(job.steps) if step > 1]
-    if job.steps[0] != 1 or not staged:
+    if job.steps[0] != 1 or not staged or (job.length < MIN_LENGTH and not target.route):
         return None
     dims = enumerate(job.dims)
     across = next((i for i, dim in dims if all(dim.strides[c] == 1 for c in staged)), None)
@@ -64,8 +65,6 @@ def launch(target: Target, job: Job) -> Launch | None:
         Dim(down, tuple([stride * height for stride in strides])),
         *[dim for i, dim in enumerate(job.dims) if i not in (0, across)],
     ]
-    if DOWN_FIRST:
-        axes[:2] = axes[1::-1]
     is_copy = len(job.formula.types) <= 2
     config = Config(
         job.formula,
@@ -76,7 +75,7 @@ def launch(target: Target, job: Job) -> Launch | None:
         minor_axes(len(axes)),
         threads,
         units * height // threads,
-        Tile(units, height, RESIDENT_THREADS // threads if is_copy else 1, DOWN_FIRST),
+        Tile(units, height, RESIDENT_THREADS // threads if is_copy else 1),
     )
     cross = [step if step > 1 else stride for step, stride in zip(job.steps, strides, strict=True)]
     spec = KernelSpec(f"{job.name}_transpose", KERNEL, config)

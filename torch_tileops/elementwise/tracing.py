@@ -16,9 +16,13 @@ class Builder:
         self.are_numbers = list(are_numbers)
         """For each value, whether it is a Python number and not a tensor."""
         self.inputs = [Symbol(self, value) for value in range(len(are_numbers))]
+        self.refuses_no_grad = False
+        """Set while a user's function runs, since every node is differentiated."""
         self._values: dict[Node, int] = {}
 
     def apply(self, op: str, *operands: Any, detail: str = "") -> "Symbol":
+        if self.refuses_no_grad and not torch.is_grad_enabled():
+            refuse(f"{op} under no_grad")
         node = Node(op, tuple([self.value_of(operand, op) for operand in operands]), detail)
         if node not in self._values:
             self._values[node] = len(self.are_numbers)
@@ -84,6 +88,8 @@ def _operators(op: str) -> tuple[Callable[..., "Symbol"], ...]:
             return result
         if self._value < len(builder.inputs):
             refuse(f"an in-place {op} on an argument")
+        if self._may_be_alias:
+            refuse(f"an in-place {op} on either side of a cast, which may or may not have copied")
         self._value = builder.apply("cast_like", result, self)._value
         return self
 
@@ -98,7 +104,7 @@ class Symbol:
     """Stands for a tensor or a number. Its own attributes are private, as a tensor has none."""
 
     def __init__(self, builder: Builder, value: int) -> None:
-        self._builder, self._value = builder, value
+        self._builder, self._value, self._may_be_alias = builder, value, False
 
     __add__, __radd__, __iadd__ = _operators("add")
     __sub__, __rsub__, __isub__ = _operators("sub")
@@ -131,7 +137,7 @@ class Symbol:
         if name == "where":
             return lambda condition, other: self._builder.apply("where", condition, self, other)
         if name in CAST_METHODS:
-            return lambda: _cast(self._builder, self, CAST_METHODS[name])
+            return lambda: _to(self._builder, self, CAST_METHODS[name])
         if name not in FUNCTIONS:
             refuse(name)
         return lambda *args, **kwargs: _call(self._builder, name, (self, *args), kwargs)
@@ -203,6 +209,13 @@ def _cast(builder: Builder, input: Any, dtype: Any) -> Symbol:
     return builder.apply("cast", input, detail=str(dtype))
 
 
+def _to(builder: Builder, input: Symbol, dtype: Any) -> Symbol:
+    """In eager this returns `input` itself if that has the dtype, which a trace cannot know."""
+    result = _cast(builder, input, dtype)
+    input._may_be_alias = result._may_be_alias = True
+    return result
+
+
 DIVISIONS = {None: "div", "floor": "div_floor", "trunc": "div_trunc"}
 GELU_FORMS = ("none", "tanh")
 CAST_METHODS = {
@@ -229,7 +242,7 @@ FUNCTIONS: dict[str, Callable[..., Symbol]] = {
         "where", condition, input, other
     ),
     "cast": _cast,
-    "to": _cast,
-    "type_as": lambda builder, input, other: builder.apply("cast_like", input, other),
+    "to": _to,
+    "type_as": lambda builder, input, other: _to(builder, input, other),
 }
 """By the name of a function or a method. Each takes the builder and that function's arguments."""
