@@ -41,7 +41,9 @@ def route(target: Target, job: Job) -> Routed | Decline:
     """The first route that suits the job, unless the target names one."""
     if max(job.elements, *job.extents) > MAX_ELEMENTS:
         return _in_halves(target, job)
-    for name in (target.route,) if target.route else ROUTES:
+    # What one CTA covers is bound by its launch, and one strided kernel serves every layout.
+    is_tiny = len(job.dims) > 1 and job.elements <= math.prod(STRIDED)
+    for name in (target.route,) if target.route else ROUTES[-1:] if is_tiny else ROUTES:
         launch = _ROUTERS[name](target, job)
         if launch is not None:
             return name, (launch,)
