@@ -97,6 +97,11 @@ def test_a_compiled_copy_writes_to_the_argument(masked, device):
             assert torch.equal(dst, expected)
 
 
+def test_a_number_wraps_as_in_eager(device):
+    dst = torch.zeros(3, dtype=torch.int8, device=device)
+    assert tileops.copy_(dst, 300).tolist() == [44] * 3
+
+
 def test_bad_shapes_and_masks_are_rejected(device):
     dst, src = torch.zeros(4, device=device), torch.ones(2, 4, device=device)
     with pytest.raises(RuntimeError, match="doesn't match the broadcast shape"):

@@ -3,6 +3,7 @@
 import math
 from functools import partial
 
+import numpy
 import pytest
 import torch
 from torch.nn import functional
@@ -149,6 +150,21 @@ def test_what_no_kernel_serves_runs_in_eager_with_its_gradient(device):
         assert_same(torch.autograd.grad(tileops.mul(x, 2j).imag.sum(), x), torch.full_like(x, 2))
         assert_same(torch.autograd.grad(tileops.mul(x, unsigned).sum(), x), unsigned.float())
         assert_same(tileops.add(1, 2.0), torch.tensor(3.0))
+        assert_same(tileops.add(x, x, alpha=torch.tensor(3.0)), 4 * x)
+
+
+@pytest.mark.parametrize("number", [numpy.float32(0.5), numpy.int64(2)], ids=repr)
+def test_numpy_scalars_are_numbers(number, device):
+    x, plain = torch.randn(8, device=device), number.item()
+    for function in (
+        lambda x, s: tileops.mul(x, s),
+        lambda x, s: tileops.sub(s, x, alpha=s),
+        lambda x, s: tileops.where(tileops.lt(x, s), x, s),
+    ):
+        fused = tileops.pointwise(function)
+        for ours in (function, fused, fused):
+            assert_same(ours(x, number), function(x, plain))
+    assert_same(tileops.pointwise(lambda x: x * number)(x), x * plain)
 
 
 def test_a_new_scalar_plans_nothing(gpu, monkeypatch):

@@ -8,6 +8,8 @@ from .ops import contiguous, needs_gradient
 __all__ = ["cast", "clone", "contiguous", "copy_"]
 
 _ops = torch.ops.tileops
+WIDEST = {int: torch.int64, float: torch.float64}
+"""A number is then cast as any source is, so that an overflow wraps as in eager."""
 
 
 def clone(input: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
@@ -25,7 +27,7 @@ def cast(input: Tensor, dtype: torch.dtype) -> Tensor:
 def copy_(dst: Tensor, src: Tensor | float, mask: Tensor | None = None) -> Tensor:
     """`dst.copy_(src)`. Where the bool tensor `mask` is false, `dst` is not written."""
     if not isinstance(src, Tensor):
-        src = torch.scalar_tensor(src, dtype=dst.dtype, device="cpu")
+        src = torch.scalar_tensor(src, dtype=WIDEST.get(type(src), dst.dtype), device="cpu")
     if needs_gradient(dst, src):
         return _ops.copy_.default(dst, src, mask)
     _ops._copy_.default(dst, src, mask)

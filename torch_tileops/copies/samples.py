@@ -1,23 +1,29 @@
-"""Calls that between them reach every route of the family, for `precompile`."""
+"""Calls that between them reach the kernels of ordinary use, for `precompile`."""
 
 from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
 
+from ..elementwise.promotion import ARITHMETIC, FP8
 from . import functions
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-DTYPES = (*FLOATS, torch.bool, torch.int64)
+DTYPES = (*FLOATS, torch.bool, torch.int32, torch.int64)
 
 
 def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Callable[[], object]]:
-    flat = (make(4096), make(4096, offset=1))
-    rows = (make(256, 512)[:, :256], make(256, 512)[:, 1:], make(256, 512)[:, ::2])
-    for x in (*flat, *rows, make(256, 256).t(), make(255, 257).t()):
+    """A named route turns an aligned call into a peeled or a strided one, so most are aligned."""
+    dense, sliced = make(256, 256), make(256, 512)[:, :256]
+    broadcast = [make(*shape).expand(256, 256) for shape in ((), (256, 1))]
+    transposed = [make(*shape).t() for shape in ((256, 256), (255, 257), (256, 16), (255, 17))]
+    for x in (dense, sliced, make(256, 512)[:, ::2], *broadcast, *transposed):
         yield partial(functions.clone, x, memory_format=torch.contiguous_format)
-        yield partial(functions.copy_, make(*x.shape), x)
-    yield partial(functions.copy_, make(8192)[::2], make(4096))
-    for x in flat:
-        yield partial(functions.copy_, make(4096), x, make(4096, dtype=torch.bool))
-        yield from (partial(functions.cast, x, other) for other in FLOATS if other != dtype)
+        for other in dict.fromkeys((dtype, *FLOATS)):
+            yield partial(functions.copy_, make(*x.shape, dtype=other), x)
+        for mask in (make(*x.shape, dtype=torch.bool), make(x.shape[0], 1, dtype=torch.bool)):
+            yield partial(functions.copy_, make(*x.shape), x, mask)
+    yield from (partial(functions.copy_, dst, 0) for dst in (dense, sliced))
+    for other in ARITHMETIC + FP8:
+        yield from (partial(functions.cast, x, other) for x in (dense, sliced))
+        yield partial(functions.cast, make(256, 256, dtype=other), dtype)

@@ -5,7 +5,6 @@ A call with `out=` or `inplace=` is left to eager.
 
 import math
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 from ..runtime.dispatch import run_declined
 from . import ops as ops
 from .fusion import pointwise
-from .operations import check_floating
+from .operations import check_floating, unwrapped
 from .promotion import INTEGERS
 
 __all__ = [
@@ -190,22 +189,30 @@ def geglu(a: Tensor, b: Tensor, approximate: str = "none") -> Tensor:
     return _ops.geglu.default(a, b, approximate=approximate)
 
 
-def _overload(op: Any, input: Operand, other: Operand, suffix: str = "") -> Any:
+def _arithmetic(
+    op: Any, input: Operand, other: Operand, suffix: str = "", **options: Any
+) -> Tensor:
     """Naming the overload saves the microseconds that it takes PyTorch to try them in turn."""
-    if isinstance(other, Tensor):
-        name = "Tensor" if isinstance(input, Tensor) else "ScalarSelf"
-    elif isinstance(other, NUMBERS) and isinstance(input, NUMBERS):
-        return partial(_in_eager, op.__name__, "neither operand is a tensor")
+    if not isinstance(other, Tensor):
+        name, other = "Scalar", unwrapped(other)
+        if not isinstance(input, Tensor):
+            input = unwrapped(input)
+            if isinstance(input, NUMBERS) and isinstance(other, NUMBERS):
+                return _in_eager(op.__name__, "no operand is a tensor", input, other, **options)
+    elif isinstance(input, Tensor):
+        name = "Tensor"
     else:
-        name = "Scalar"
-    return getattr(op, name + suffix)
+        name, input = "ScalarSelf", unwrapped(input)
+    return getattr(op, name + suffix)(input, other, **options)
 
 
-def _scaled(op: Any, input: Operand, other: Operand, alpha: float) -> Tensor:
+def _scaled(op: Any, input: Operand, other: Operand, alpha: Operand) -> Tensor:
     """A keyword argument costs PyTorch half a microsecond, so the default is left out."""
     if type(alpha) is int and alpha == 1:
-        return _overload(op, input, other)(input, other)
-    return _overload(op, input, other)(input, other, alpha=alpha)
+        return _arithmetic(op, input, other)
+    if isinstance(alpha, Tensor):
+        return _in_eager(op.__name__, "alpha is a tensor", input, other, alpha=alpha)
+    return _arithmetic(op, input, other, alpha=unwrapped(alpha))
 
 
 def add(input: Operand, other: Operand, *, alpha: float = 1, out: Out = None) -> Tensor:
@@ -226,7 +233,7 @@ def mul(input: Operand, other: Operand, *, out: Out = None) -> Tensor:
     """`torch.mul`."""
     if out is not None:
         return _into("mul", input, other, out=out)
-    return _overload(_ops.mul, input, other)(input, other)
+    return _arithmetic(_ops.mul, input, other)
 
 
 def div(
@@ -236,50 +243,56 @@ def div(
     if out is not None:
         return _into("div", input, other, rounding_mode=rounding_mode, out=out)
     if rounding_mode is None:
-        return _overload(_ops.div, input, other)(input, other)
-    return _overload(_ops.div, input, other, "_mode")(input, other, rounding_mode=rounding_mode)
+        return _arithmetic(_ops.div, input, other)
+    return _arithmetic(_ops.div, input, other, "_mode", rounding_mode=rounding_mode)
+
+
+def _compare(op: Any, input: Tensor, other: Operand) -> Tensor:
+    return (
+        op.Tensor(input, other) if isinstance(other, Tensor) else op.Scalar(input, unwrapped(other))
+    )
 
 
 def lt(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
     """`torch.lt`."""
     if out is not None:
         return _into("lt", input, other, out=out)
-    return (_ops.lt.Tensor if isinstance(other, Tensor) else _ops.lt.Scalar)(input, other)
+    return _compare(_ops.lt, input, other)
 
 
 def le(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
     """`torch.le`."""
     if out is not None:
         return _into("le", input, other, out=out)
-    return (_ops.le.Tensor if isinstance(other, Tensor) else _ops.le.Scalar)(input, other)
+    return _compare(_ops.le, input, other)
 
 
 def gt(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
     """`torch.gt`."""
     if out is not None:
         return _into("gt", input, other, out=out)
-    return (_ops.gt.Tensor if isinstance(other, Tensor) else _ops.gt.Scalar)(input, other)
+    return _compare(_ops.gt, input, other)
 
 
 def ge(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
     """`torch.ge`."""
     if out is not None:
         return _into("ge", input, other, out=out)
-    return (_ops.ge.Tensor if isinstance(other, Tensor) else _ops.ge.Scalar)(input, other)
+    return _compare(_ops.ge, input, other)
 
 
 def eq(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
     """`torch.eq`."""
     if out is not None:
         return _into("eq", input, other, out=out)
-    return (_ops.eq.Tensor if isinstance(other, Tensor) else _ops.eq.Scalar)(input, other)
+    return _compare(_ops.eq, input, other)
 
 
 def ne(input: Tensor, other: Operand, *, out: Out = None) -> Tensor:
     """`torch.ne`."""
     if out is not None:
         return _into("ne", input, other, out=out)
-    return (_ops.ne.Tensor if isinstance(other, Tensor) else _ops.ne.Scalar)(input, other)
+    return _compare(_ops.ne, input, other)
 
 
 def logical_and(input: Tensor, other: Tensor, *, out: Out = None) -> Tensor:
@@ -311,6 +324,7 @@ def where(
     op = _ops.where
     if isinstance(input, Tensor) and isinstance(other, Tensor):
         return op.self(condition, input, other)
+    input, other = unwrapped(input), unwrapped(other)
     if _overflows(input, other) or _overflows(other, input):
         return _in_eager("where", "the number does not fit the dtype", condition, input, other)
     if isinstance(input, Tensor):

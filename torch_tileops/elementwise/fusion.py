@@ -13,7 +13,7 @@ from ..runtime import store
 from ..runtime.registry import OPS
 from .expression import Expression
 from .gradients import Call, prepare_backward, registration_lock
-from .operations import WIDENED_BY_AUTOCAST
+from .operations import WIDENED_BY_AUTOCAST, unwrapped
 from .ops import declare
 from .tracing import Builder, Symbol, refuse
 
@@ -62,7 +62,7 @@ def pointwise(function: Callable[P, R]) -> Callable[P, R]:
             if shortcut is not None:
                 return shortcut(*args)
 
-        given = [*args, *kwargs.values()]
+        given = [unwrapped(x) for x in (*args, *kwargs.values())]
         if any(isinstance(x, Symbol) for x in given):  # Inside another trace.
             return function(*args, **kwargs)
         operands = [x for x in given if isinstance(x, (Tensor, *NUMBERS))]
@@ -72,13 +72,17 @@ def pointwise(function: Callable[P, R]) -> Callable[P, R]:
         if container == "list" or (container and isinstance(results, Tensor)):
             results = (results,) if isinstance(results, Tensor) else results
             return list(results) if container == "list" else results
-        if not kwargs and not is_dynamo_compiling() and len(operands) == len(args):
+        if not kwargs and not is_dynamo_compiling() and _are_same(operands, args):
             shortcuts[tuple(map(type, args))] = overload
         return results
 
     # Dynamo counts recompilations by code object, so each function gets its own.
     fused.__code__ = fused.__code__.replace(co_name=_label(function))
     return functools.wraps(function)(fused)
+
+
+def _are_same(operands: Sequence[Any], args: Sequence[Any]) -> bool:
+    return list(map(type, operands)) == list(map(type, args))
 
 
 def _role(argument: Any) -> Any:

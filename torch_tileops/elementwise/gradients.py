@@ -76,7 +76,7 @@ def _decompose(tensors: list[Tensor], numbers: list[Any], op: str, text: str) ->
     return decomposition(parse(text), tensors + numbers)
 
 
-def _kind(operand: Any) -> Kind:
+def operand_kind(operand: Any) -> Kind:
     if isinstance(operand, Tensor):
         return Kind(operand.dtype, Rank.DIMENSIONED if operand.dim() else Rank.ZERO_DIM)
     return number_kind(SYMBOLIC.get(type(operand), type(operand)))
@@ -86,7 +86,7 @@ def _save(call: Callable[..., Call], ctx: Any, results: tuple[Tensor, ...], *arg
     """Keeps only what the gradients that are wanted read."""
     expression, operands = call(*args)
     wanted = tuple([i for i in range(len(operands)) if ctx.needs_input_grad[i]])
-    ctx.problem = expression, tuple(map(_kind, operands)), torch.get_default_dtype(), wanted
+    ctx.problem = expression, tuple(map(operand_kind, operands)), torch.get_default_dtype(), wanted
     ctx.shapes = {i: operands[i].shape for i in wanted}
     seeds = tuple(range(len(results)))
     if len(results) > 1:
@@ -118,7 +118,7 @@ def _backward(name: str, ctx: Any, *grads: Tensor | None) -> list[Tensor | None]
         remaining = [(seed, own) for seed, own in remaining if seed not in seeds]
         reduced = tuple([i for i, own in ctx.shapes.items() if not _is_same(own, shape)])
         backward = backward_of(*ctx.problem, seeds, reduced)
-        for i, share in zip(backward.targets, _run(name, backward, known), strict=True):
+        for i, share in zip(backward.targets, run_backward(name, backward, known), strict=True):
             share = share.sum_to_size(ctx.shapes[i]) if i in reduced else share
             total = totals[i]
             totals[i] = share if total is None else total + share
@@ -129,7 +129,8 @@ def _is_same(a: torch.Size, b: torch.Size) -> bool:
     return len(a) == len(b) and a == b
 
 
-def _run(name: str, backward: Backward, known: dict[int, Any]) -> list[Tensor]:
+def run_backward(name: str, backward: Backward, known: dict[int, Any]) -> list[Tensor]:
+    """`known` has the values that `backward` reads, by position."""
     expression, operands = backward.expression, [known[i] for i in backward.reads]
     if torch.is_grad_enabled():
         return list(evaluate(expression, operands))

@@ -35,6 +35,13 @@ class Operation(NamedTuple):
     """Takes the operands, and then the node's `detail` if it has one."""
 
 
+def unwrapped(number: Any) -> Any:
+    """PyTorch's functions take NumPy's scalars, and a schema's `Scalar` does not."""
+    if type(number) in (int, float) or torch.compiler.is_dynamo_compiling():
+        return number
+    return number.item() if type(number).__module__ == "numpy" and not number.ndim else number
+
+
 def check_floating(name: str, x: Tensor) -> None:
     if not x.dtype.is_floating_point or x.dtype.itemsize == 1:
         raise TypeError(f"tileops.{name} only supports floating-point inputs, but got {x.dtype}")

@@ -1,30 +1,81 @@
-"""Calls that between them reach every op and route of the family, for `precompile`."""
+"""Calls that between them reach the kernels of ordinary use, for `precompile`."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from ..runtime.explanation import first_op
 from . import functions
+from .derivatives import backward_of
+from .gradients import operand_kind, run_backward
 from .operations import COMPARISONS, FAST, PRECISE
+from .ops import CALLS
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
+Make = Callable[..., Tensor]
 
 
-def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Callable[[], object]]:
-    """Layouts multiply the kernels, so beyond contiguous operands only the usual ones are here."""
-    x, mask = make(256, 256), make(256, 256, dtype=torch.bool)
-    for name in (*FAST, *PRECISE, "silu", "gelu"):
-        yield partial(getattr(functions, name), x)
+def calls(make: Make, dtype: torch.dtype) -> Iterator[Callable[[], object]]:
+    """A named route turns an aligned call into a peeled or a strided one, so most are aligned."""
+    for call in _forward_calls(make):
+        yield call
+        yield from _backward_calls(call, make)
+
+
+def _forward_calls(make: Make) -> Iterator[Callable[[], object]]:
+    x, sliced, mask = make(256, 256), make(256, 512)[:, :256], make(256, 256, dtype=torch.bool)
+    unary = [getattr(functions, name) for name in (*FAST, *PRECISE, "silu", "gelu")]
+    for function in (*unary, partial(functions.gelu, approximate="tanh")):
+        yield from (partial(function, view) for view in (x, sliced))
+
+    tensors = (x, sliced, make(256), make(256, 1), make(), x.t(), make(255, 257).t()[1:, 1:])
+    pairs: list[tuple[Any, Any]] = [(x, other) for other in tensors[:-1]]
+    pairs += [(make(254, 256)[:, :254], tensors[-1][:254]), (make(256), x), (make(256, 1), x)]
+    pairs += [(make(), x)]
+    pairs += [(x, make(*shape, dtype=torch.float32)) for shape in ((256, 256), (256,), (256, 1))]
+    gated: list[Any] = [
+        functions.swiglu,
+        functions.geglu,
+        partial(functions.geglu, approximate="tanh"),
+    ]
+    for function in (*gated, functions.logical_and, functions.logical_or):
+        yield from (partial(function, *pair) for pair in pairs)
+    pairs += [(x, 2.0), (x, 2), (sliced, 2.0)]
     for name in ("add", "sub", "mul", "div", *COMPARISONS):
-        yield from (partial(getattr(functions, name), x, other) for other in (x, 2.0))
-    for name in ("add", "mul"):
-        others = (make(256), make(256, 1), x.t())
-        yield from (partial(getattr(functions, name), x, other) for other in others)
-    for gate, up in ((x, x), make(256, 512).chunk(2, dim=1)):
-        yield partial(functions.swiglu, gate, up)
-        yield from (partial(functions.geglu, gate, up, form) for form in ("none", "tanh"))
-    yield partial(functions.gelu, x, "tanh")
-    yield from (partial(functions.where, mask, x, other) for other in (x, 0.0))
-    yield from (partial(f, mask, mask) for f in (functions.logical_and, functions.logical_or))
-    yield partial(functions.logical_not, mask)
+        yield from (partial(getattr(functions, name), *pair) for pair in pairs)
+    for name, alpha in itertools.product(("add", "sub"), (2, 2.0)):
+        yield from (partial(getattr(functions, name), *pair, alpha=alpha) for pair in pairs[:3])
+    yield from (partial(function, 2.0, x) for function in (functions.sub, functions.div))
+
+    for condition in (mask, mask[0], mask[:, :1]):
+        choices = ((x, x), (x, 0.0), (x, 0), (0.0, x), (x, make(256)))
+        yield from (partial(functions.where, condition, *pair) for pair in choices)
+        yield from (
+            partial(f, mask, condition) for f in (functions.logical_and, functions.logical_or)
+        )
+    yield from (partial(functions.logical_not, operand) for operand in (mask, x))
+
+
+def _backward_calls(call: Callable[[], object], make: Make) -> Iterator[Callable[[], object]]:
+    """With gradients for all the float tensors, and for the first alone."""
+    reached = first_op(call)
+    if reached is None or reached[0].gradient is None:
+        return
+    op, args = reached
+    expression, operands = CALLS[op.overload_name](*args)
+    floats = {i: x for i, x in enumerate(operands) if type(x) is Tensor and x.is_floating_point()}
+    shape = torch.broadcast_shapes(*[x.shape for x in floats.values()])
+    dtype = max((x.dtype for x in floats.values() if x.dim()), key=lambda dtype: dtype.itemsize)
+    result, kinds = make(*shape, dtype=dtype), tuple(map(operand_kind, operands))
+    for wanted in dict.fromkeys((tuple(floats), tuple(floats)[:1])):
+        reduced = tuple([i for i in wanted if floats[i].shape != shape])
+        backward = backward_of(expression, kinds, torch.get_default_dtype(), wanted, (0,), reduced)
+        # The second is the gradient that a sum sends.
+        for grad in (result, make(dtype=dtype).expand(shape))[: 2 if len(floats) == 1 else 1]:
+            yield partial(
+                run_backward, op.name, backward, dict(enumerate([*operands, result, grad]))
+            )

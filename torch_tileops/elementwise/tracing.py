@@ -6,7 +6,7 @@ from typing import Any, NoReturn
 import torch
 
 from .expression import Expression, Node, Number, restricted
-from .operations import COMPARISONS, FAST, FUSED_ONLY, PRECISE, data_args
+from .operations import COMPARISONS, FAST, FUSED_ONLY, PRECISE, data_args, unwrapped
 
 
 class Builder:
@@ -35,6 +35,7 @@ class Builder:
     def value_of(self, operand: Any, op: str) -> int:
         if isinstance(operand, Symbol) and operand._builder is self:
             return operand._value
+        operand = unwrapped(operand)
         for kind in (bool, int, float):
             if isinstance(operand, kind):
                 return self.apply("constant", detail=repr(kind(operand)))._value
