@@ -41,6 +41,8 @@ class Key {
     return true;
   }
 
+  int64_t mode() const { return words_[0]; }
+
   std::string_view bytes() const {
     return {reinterpret_cast<const char*>(words_.data()), words_.size() * sizeof(int64_t)};
   }

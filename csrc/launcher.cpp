@@ -66,6 +66,12 @@ class Serve final : public c10::OperatorKernel {
   std::optional<c10::OperatorHandle> aten_;  // Takes the same arguments, so a decline needs no Python.
 };
 
+// Newer releases of PyTorch have no named tensors.
+bool has_names(const auto& tensor) {
+  if constexpr (requires { tensor.has_names(); }) return tensor.has_names();
+  else return false;
+}
+
 // Stands in front of ATen's own kernel, which gets every call that is not served.
 class Override final : public c10::OperatorKernel {
  public:
@@ -95,7 +101,7 @@ class Override final : public c10::OperatorKernel {
       if (!arg.isTensor() || !arg.toTensor().defined()) continue;
       auto& tensor = arg.toTensor();
       if (tensor.is_neg() || tensor.is_conj() || tensor._is_zerotensor() || !tensor.has_storage()) return false;
-      if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) return false;
+      if (tensor.unsafeGetTensorImpl()->is_wrapped_number() || has_names(tensor)) return false;
       for (auto i : replay_->mutated) {
         bool overlaps = &arg == &args[i] ? at::has_internal_overlap(tensor) == at::MemOverlap::Yes
                                          : tensor.is_alias_of(args[i].toTensor());

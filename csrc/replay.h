@@ -41,8 +41,10 @@ class Replay {
     if (auto plan = plans_.find(key.bytes())) return plan;
     Stack call(args.begin(), args.end());
     planner_.callBoxed(plan_op_, keys, &call);  // Takes the GIL, so no lock is held here.
-    auto plan = std::make_shared<const Plan>(Reader(call[0].toIntVector()));
-    plans_.insert(key.bytes(), plan);
+    Reader answer(call[0].toIntVector());
+    bool is_for_this_key = answer.next() == key.mode();
+    auto plan = std::make_shared<const Plan>(std::move(answer));
+    if (is_for_this_key) plans_.insert(key.bytes(), plan);
     return plan;
   }
 

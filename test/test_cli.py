@@ -39,6 +39,11 @@ def test_doctor_fails_a_check_only_if_ops_are_left_on_eager(capsys):
     assert main(["doctor", "--check"]) == ("PROBLEM" in output) == (KERNEL_DEVICE != "cuda")
 
 
+def test_doctor_needs_no_gpu_when_it_is_given_an_architecture(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    assert main(["doctor", "--check", "--arch", "sm_90"]) == 0
+
+
 def test_clearing_the_cache_leaves_other_files(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path))
     (tmp_path / f"sum_row-sm_90-{'0' * 24}.kernel").write_bytes(bytes(2000))

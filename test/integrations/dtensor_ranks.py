@@ -33,6 +33,7 @@ THROUGH_EAGER = [
     (lambda x, w: tileops.rms_norm(x, [6], w), [(X, COLUMNS), (W, WHOLE)]),
     (lambda x: tileops.softmax(x, -1), [(X, COLUMNS)]),
     (lambda x: tileops.amax(x, 1), [(X, COLUMNS)]),
+    (lambda x: tileops.var_mean(x, 1), [(X, COLUMNS)]),
     (lambda x: tileops.mean(x, 1), [(X, COLUMNS)]),
     (tileops.swiglu, [(X, ROWS), (X, COLUMNS)]),
     (tileops.cross_entropy, [(X, COLUMNS), (TARGET, WHOLE)]),

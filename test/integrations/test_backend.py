@@ -51,8 +51,20 @@ def head_and_loss(x, w, target):
 
 def overwritten_logits(x, target):
     wide = x.float()
-    x.zero_()
+    F.relu(x, True)
     return F.cross_entropy(wide, target)
+
+
+def logits_of_another_mode(x, target):
+    with torch.no_grad():
+        wide = x.float()
+    return F.cross_entropy(wide, target)
+
+
+def shifted_loss(x, labels):
+    wide = x.float()
+    shifted = F.pad(labels, (0, 1), value=-100)[..., 1:].contiguous().view(-1)
+    return F.cross_entropy(wide.view(-1, x.shape[-1]), shifted.to(wide.device))
 
 
 @pytest.mark.parametrize(
@@ -65,6 +77,7 @@ def overwritten_logits(x, target):
         (lambda a, b: a @ b, [(8, 512, 768), (768, VOCABULARY)], ["matmul"]),
         (head_and_loss, [(8, 512, 768), (VOCABULARY, 768), (4096,)], ["linear", "cross_entropy"]),
         (head_and_loss, [(8, 512, 768), (128256, 768), (4096,)], ["cross_entropy"]),
+        (shifted_loss, [(1, 4096, 128256), (4096,)], ["cross_entropy"]),
     ],
 )
 def test_it_takes_the_calls_that_kernels_win(function, shapes, ops):
@@ -83,6 +96,7 @@ def test_it_takes_the_calls_that_kernels_win(function, shapes, ops):
         (lambda x: x.sum(axis=1), [(2, 2**22)]),
         (lambda x, w: F.linear(x, w), [(4096, 4096), (4096, 4096)]),
         (overwritten_logits, [(4096, VOCABULARY), (4096,)]),
+        (logits_of_another_mode, [(4096, VOCABULARY), (4096,)]),
     ],
 )
 def test_it_leaves_what_inductor_fuses_or_does_as_well(function, shapes):

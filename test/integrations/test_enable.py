@@ -159,6 +159,34 @@ def test_a_declined_call_runs_aten_without_python(recorded):
     output_of(recorded(code))
 
 
+def test_dynamo_does_not_trace_the_planners(recorded):
+    code = """
+        from torch._dynamo.utils import counters
+
+        @torch.compile(backend="eager")
+        def left_to_eager(x):
+            for dim in range(2):
+                torch._dynamo.graph_break()
+                x.sum(dim)
+
+        with tileops.enable("sum"):
+            left_to_eager(torch.empty(9, 500))
+        assert len(driver.launches()) == 2 and counters["frames"]["total"] <= 1, counters
+    """
+    output_of(recorded(code))
+
+
+def test_a_kernel_that_other_code_replaced_is_left_alone(recorded):
+    code = """
+        library, x = torch.library.Library("aten", "IMPL"), torch.ones(1, 2, 2)
+        library.impl("bmm", lambda a, b: a, "CPU")
+        tileops.enable("bmm")
+        library._destroy()
+        assert torch.bmm(x, x).sum() == 8
+    """
+    output_of(recorded(code))
+
+
 def test_fast_math_is_never_substituted():
     assert not [name for name in (*CHOICES, *OVERRIDES) if "fast" in name]
 

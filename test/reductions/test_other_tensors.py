@@ -1,5 +1,6 @@
 """Inputs that no kernel takes get eager's answer."""
 
+import numpy
 import pytest
 import torch
 
@@ -16,6 +17,7 @@ def test_sparse_tensors(context):
     with context():
         x = torch.eye(4, device=DEVICE).to_sparse()
         assert_same(tileops.sum(x, [1]).to_dense(), torch.ones(4, device=DEVICE))
+        assert tileops.sum(x.to_sparse_csr()) == 4
 
 
 @each_context
@@ -27,6 +29,13 @@ def test_nested_tensors(layout, context):
         pieces = [torch.ones(rows, 3, device=device) for rows in (2, 5)]
         x = torch.nested.nested_tensor(pieces, layout=layout)
         assert_same(tileops.sum(x, [-1], True).unbind(), [y.sum(-1, True) for y in pieces])
+
+
+def test_a_numpy_dimension_counts_and_a_bool_does_not():
+    x = torch.randn(4, 64, device=DEVICE)
+    assert_same(tileops.amax(x, numpy.int64(0)), x.amax(0))
+    with pytest.raises(TypeError, match="bool"):
+        tileops.sum(x, True)
 
 
 def test_conjugate_views_and_their_gradients():

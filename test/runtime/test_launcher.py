@@ -95,6 +95,24 @@ def test_a_decline_is_remembered_and_runs_eager(recorded):
     output_of(recorded(COUNT_PLANS + code))
 
 
+def test_a_plan_for_another_mode_is_not_kept(recorded):
+    code = """
+        from torch_tileops.runtime import dispatch
+        words_for = dispatch.words_for
+
+        def while_another_thread_switches(*args):
+            dispatch.words_for = words_for
+            with tileops.mode("eager"):
+                return words_for(*args)
+
+        dispatch.words_for = while_another_thread_switches
+        for launches in (0, 1):
+            tileops.sum(torch.ones(4, 64), 1)
+            assert len(driver.launches()) == launches
+    """
+    output_of(recorded(code))
+
+
 def test_only_calls_with_gradients_reach_python(recorded):
     code = """
         import sys

@@ -7,6 +7,7 @@ import torch
 
 import torch_tileops as tileops
 from support import meta, run_python, start_python
+from torch_tileops.runtime import modes
 
 
 def test_force_raises_the_reason_and_the_mode_is_restored():
@@ -14,6 +15,15 @@ def test_force_raises_the_reason_and_the_mode_is_restored():
     with pytest.raises(tileops.Declined, match="on cpu"), tileops.mode("force"):
         tileops.sum(x)
     assert tileops.sum(x) == 3
+
+
+def test_blocks_may_end_out_of_order():
+    first, second = tileops.mode("force"), tileops.mode("eager")
+    first.__enter__(), second.__enter__()
+    first.__exit__(None, None, None)
+    assert modes.current.name == "eager"
+    second.__exit__(None, None, None)
+    assert modes.current.name == "auto"
 
 
 def test_unknown_names_list_the_valid_ones():

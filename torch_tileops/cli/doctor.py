@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from .. import __version__
+from .. import __version__, functions
 from ..runtime import build, geometry, kernels, launcher, modes, store
 from ..runtime.dispatch import OLDEST_ARCH
 from . import cache
@@ -21,8 +21,8 @@ class Finding(NamedTuple):
     """Given if this would leave ops on eager."""
 
 
-def run(check: bool) -> int:
-    findings = list(_examine())
+def run(check: bool, arch: str | None) -> int:
+    findings = list(_examine(arch))
     for subject, state, remedy in findings:
         print(f"{subject:<10}{state}" + (f"\n{'':<10}PROBLEM: {remedy}" if remedy else ""))
     is_healthy = not any(finding.remedy for finding in findings)
@@ -30,12 +30,16 @@ def run(check: bool) -> int:
     return 1 if check and not is_healthy else 0
 
 
-def _examine() -> Iterator[Finding]:
+def _examine(arch: str | None) -> Iterator[Finding]:
     yield Finding("tileops", f"{__version__} on Python {platform.python_version()}")
     cuda_build = None if torch.version.cuda else "install a CUDA build of PyTorch"
     yield Finding("PyTorch", torch.__version__, cuda_build)
-    gpus = [geometry.installed_gpu(index) for index in range(torch.cuda.device_count())]
-    yield from _gpus(gpus)
+    if arch:
+        gpus = [geometry.typical_gpu(arch)]
+        yield Finding("GPU", f"not looked for; checking for {arch}")
+    else:
+        gpus = [geometry.installed_gpu(index) for index in range(torch.cuda.device_count())]
+        yield from _gpus(gpus)
     yield _dsl(gpus)
     compiler = build.compiler_command()[0]
     yield Finding("compiler", shutil.which(compiler) or f"{compiler} is not installed")
@@ -50,8 +54,17 @@ def _gpus(gpus: list[geometry.Gpu]) -> Iterator[Finding]:
         remedy = "install the NVIDIA driver and make a GPU visible (in Docker: --gpus all)"
         yield Finding("GPU", "none is visible", remedy)
     for index, gpu in enumerate(gpus):
-        too_old = f"use a GPU of sm_{OLDEST_ARCH} or later" if gpu.arch < OLDEST_ARCH else None
-        yield Finding("GPU", f"{torch.cuda.get_device_name(index)}, sm_{gpu.arch}", too_old)
+        yield Finding("GPU", f"{torch.cuda.get_device_name(index)}, sm_{gpu.arch}", _try(index))
+
+
+def _try(index: int) -> str | None:
+    """Why a small kernel does not run there, if it does not: the GPU's age, or the driver's."""
+    try:
+        with modes.mode("force"):
+            functions.sum(torch.ones(4, 64, dtype=torch.bfloat16, device=index), 1).cpu()
+    except RuntimeError as error:
+        return f"{error}. It takes sm_{OLDEST_ARCH} or later, and a driver for CUDA 13"
+    return None
 
 
 def _dsl(gpus: list[geometry.Gpu]) -> Finding:
@@ -61,7 +74,7 @@ def _dsl(gpus: list[geometry.Gpu]) -> Finding:
         counts = [len(kernels.cached_for(gpu.arch)) for gpu in gpus]
         if counts and all(counts):
             return Finding("CuTeDSL", f"absent, so only the {min(counts)} cached kernels run")
-        remedy = "pip install 'nvidia-cutlass-dsl[cu13]', or supply a cache made by `precompile`"
+        remedy = "reinstall torch-tileops with its dependencies, or supply a `precompile` cache"
         return Finding("CuTeDSL", str(error), remedy)
 
 

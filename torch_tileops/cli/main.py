@@ -18,12 +18,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return added
 
     command("demo", demo.__doc__, demo.run)
-    command("doctor", doctor.__doc__, doctor.run).add_argument(
-        "--check", action="store_true", help="exit with 1 if anything would leave ops on eager"
-    )
+    archs = [f"sm_{arch}" for arch in TYPICAL_GPUS]
+    examine = command("doctor", doctor.__doc__, doctor.run)
+    examine.add_argument("--check", action="store_true", help="exit with 1 if there is a problem")
+    examine.add_argument("--arch", choices=archs, help="need no GPU, as in a container's build")
 
     build = command("precompile", precompile.__doc__, precompile.run)
-    archs = [f"sm_{arch}" for arch in TYPICAL_GPUS]
     several = functools.partial(build.add_argument, nargs="+", action="extend")
     several("--arch", dest="archs", choices=archs, help="by default, this machine's")
     several("--family", dest="families", choices=precompile.FAMILIES, help="by default, all")

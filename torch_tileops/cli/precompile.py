@@ -80,7 +80,8 @@ def _build(spec: KernelSpec | None, arch: int) -> str | None:
     """A kernel, or without one the launcher. Returns the cause if that fails."""
     try:
         if spec is None:
-            build.launcher_library()
+            library = build.launcher_library()  # It may be the one inside the package.
+            store.write(library.name, store.read(library) or b"")
         else:
             kernels.binary(spec, arch, spec.name)
         store.check_writable()

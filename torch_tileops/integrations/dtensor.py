@@ -1,7 +1,6 @@
 """Sharding rules: where each rank can work on its own shard, the op runs on that shard.
 
-Other norms gather their input. Every other call runs the op's reference, and PyTorch moves what
-it must.
+Any other call runs the op's reference, and PyTorch moves what it must.
 """
 
 from collections.abc import Callable
@@ -50,19 +49,22 @@ def _loss(op: Op, args: Arguments, x: DTensor, dim: int) -> Placement | None:
     return Shard(0) if args["reduction"] == "none" else Partial()
 
 
+NORMS = ("rms_norm", "add_rms_norm", "layer_norm")
 RULES: dict[str, Rule] = {
     **dict.fromkeys(elementwise.__all__, _elementwise),
     **dict.fromkeys(reductions.__all__, _reduction),
-    **dict.fromkeys(("rms_norm", "add_rms_norm", "layer_norm"), _norm),
+    **dict.fromkeys(NORMS, _norm),
     **dict.fromkeys(("softmax", "log_softmax"), _softmax),
     "cross_entropy": _loss,
 }
+GATHERING = (*NORMS, "nansum", "aminmax", "var_mean", "std_mean", "count_nonzero")
+"""Where their rule does not hold, eager fails in some releases of PyTorch."""
 
 
 def run(op: Op, *values: Any) -> Any:
     args = {formal.name: v for formal, v in zip(op.overload._schema.arguments, values, strict=True)}
     placements = _placements(op, args)
-    if placements is None and RULES.get(op.name) is _norm:  # Eager fails on a sharded row.
+    if placements is None and op.name in GATHERING:
         args = tree_map_only(DTensor, _replicated, args)
         placements = _placements(op, args)
     if placements is None:

@@ -1,12 +1,12 @@
-"""What can be told from a Dynamo graph about views, mutation, and what Inductor will fuse."""
+"""What can be told from a Dynamo graph about views, side effects, and what Inductor will fuse."""
 
-import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch._subclasses import FakeTensor
 from torch.fx import Node
+from torch.utils._pytree import tree_leaves
 
 UNFUSED = frozenset(
     "linear matmul mm bmm addmm baddbmm einsum conv1d conv2d conv3d scaled_dot_product_attention "
@@ -14,10 +14,11 @@ UNFUSED = frozenset(
 )
 """Inductor calls a library for these, so their operands and results are in memory anyway."""
 CASTS = frozenset(("float", "to", "type"))
-IN_PLACE_OPERATORS = frozenset(
-    getattr(operator, name)
-    for name in "setitem iadd isub imul itruediv ifloordiv imod ipow iand ior ixor".split()
+VIEWS = frozenset(
+    "view view_as reshape flatten unflatten squeeze unsqueeze transpose t permute expand getitem "
+    "narrow select contiguous to".split()
 )
+"""Some of these copy at times, which the fake results show."""
 
 
 def name_of(node: Node) -> str:
@@ -35,11 +36,9 @@ def base_of(node: Node) -> Node | None:
     """The node of which this one is a view."""
     base = node.args[0] if node.args else None
     value, base_value = value_of(node), value_of(base)
-    if value is None or base_value is None or mutates(node):
+    if value is None or base_value is None or name_of(node) not in VIEWS:
         return None
-    is_view = (
-        value.untyped_storage() is base_value.untyped_storage() and value.dtype == base_value.dtype
-    )
+    is_view = _share_memory(value, base_value) and value.dtype == base_value.dtype
     return base if is_view and isinstance(base, Node) else None
 
 
@@ -55,7 +54,7 @@ def readers_of(node: Node) -> Iterator[Node]:
     for user in node.users:
         if base_of(user) is node:
             yield from readers_of(user)
-        elif not isinstance(user.meta.get("example_value"), int | torch.SymInt | torch.Size):
+        elif not _is_size(user):
             yield user
 
 
@@ -72,16 +71,23 @@ def widened_operand(node: Node) -> Node | None:
     if before is None or after is None or not isinstance(operand, Node):
         return None
     widens = before.dtype in (torch.float16, torch.bfloat16) and after.dtype == torch.float32
-    return operand if widens and before.device == after.device and before.is_contiguous() else None
+    is_alike = (before.device, before.requires_grad) == (after.device, after.requires_grad)
+    return operand if widens and is_alike and before.is_contiguous() else None
 
 
-def mutates(node: Node) -> bool:
-    name = name_of(node)
-    schema = getattr(node.target, "_schema", None)
-    return bool(
-        (name.endswith("_") and name not in ("and_", "or_", "not_"))
-        or node.target in IN_PLACE_OPERATORS
-        or node.kwargs.get("out")
-        or node.kwargs.get("inplace")
-        or (schema and schema.is_mutable)
-    )
+def leaves_alone(node: Node, other: Node) -> bool:
+    """Whether the node surely changes neither the other's data nor a mode, such as grad mode."""
+    if base_of(node) or _is_size(node):
+        return True
+    guarded = other.meta["example_value"]
+    operands = tree_leaves([each.meta.get("example_value") for each in node.all_input_nodes])
+    touches = any(isinstance(x, torch.Tensor) and _share_memory(x, guarded) for x in operands)
+    return value_of(node) is not None and not touches
+
+
+def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.layout is b.layout and a.untyped_storage() is b.untyped_storage()
+
+
+def _is_size(node: Node) -> bool:
+    return isinstance(node.meta.get("example_value"), int | torch.SymInt | torch.Size)

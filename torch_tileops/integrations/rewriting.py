@@ -114,11 +114,12 @@ def _absorbable_cast(node: Node, call: Call) -> Node | None:
     if call.name != "cross_entropy" and (call.name not in SOFTMAXES or len(call.args) > 2):
         return None
     cast = graphs.source_of(call.args[0])
-    if not graphs.widened_operand(cast) or list(graphs.readers_of(cast)) != [node]:
+    narrow = graphs.widened_operand(cast)
+    if not narrow or list(graphs.readers_of(cast)) != [node]:
         return None
-    step = cast
-    while step is not node:  # Until it is read, the 16-bit tensor must stay as it is.
-        if graphs.mutates(step):
+    step = cast.next
+    while step is not node:
+        if not graphs.leaves_alone(step, narrow):
             return None
         step = step.next
     return cast

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import re
 import threading
 from collections.abc import Collection, Iterable
 
@@ -62,10 +63,17 @@ def _choose(overloads: Collection[str]) -> None:
         for name in _chosen - _installed:
             from .overrides import OVERRIDES
 
-            registry.override(OVERRIDES[name])
-            _installed.add(name)
+            if _has_atens_own_kernel(name):
+                registry.override(OVERRIDES[name])
+                _installed.add(name)
         for name in _installed:
             torch.ops._tileops.switch_override(name, name in _chosen)
+
+
+def _has_atens_own_kernel(overload: str) -> bool:
+    """Another library's could be withdrawn at any time, and leave ours nothing to decline to."""
+    kernels = torch._C._dispatch_dump(f"aten::{overload}")
+    return not re.search(rf"^{launcher.backend}: registered at (?!\S*/Register)", kernels, re.M)
 
 
 atexit.register(disable)  # PyTorch may still run ops when Python can no longer plan them.

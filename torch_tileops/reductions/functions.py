@@ -47,9 +47,13 @@ def _into(name: str, namesake: Callable[..., Any], *args: Any, **kwargs: Any) ->
     return run_declined(name, "out= is not served", lambda: namesake(*args, **kwargs))
 
 
-def _listed(dim: Dims) -> Sequence[int] | None:
+def _listed(dim: Dims, default: Sequence[int] | None = None) -> Sequence[int] | None:
     """The ops take a lone integer too, but not one that `torch.compile` has made symbolic."""
-    return [dim] if isinstance(dim, int) else dim
+    if dim is None:
+        return default
+    if isinstance(dim, bool):
+        raise TypeError("dim must be an integer or several, but got a bool")
+    return dim if isinstance(dim, (list, tuple)) else [dim]  # type: ignore[list-item]
 
 
 def sum(
@@ -99,14 +103,14 @@ def amax(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Out = N
     """`torch.amax`."""
     if out is not None:
         return _into("amax", torch.amax, input, dim, keepdim, out=out)
-    return _ops.amax.default(input, _listed(dim) or [], keepdim)
+    return _ops.amax.default(input, _listed(dim, ()), keepdim)
 
 
 def amin(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Out = None) -> Tensor:
     """`torch.amin`."""
     if out is not None:
         return _into("amin", torch.amin, input, dim, keepdim, out=out)
-    return _ops.amin.default(input, _listed(dim) or [], keepdim)
+    return _ops.amin.default(input, _listed(dim, ()), keepdim)
 
 
 def aminmax(
@@ -241,4 +245,4 @@ def any(input: Tensor, dim: Dims = None, keepdim: bool = False, *, out: Out = No
 
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
     """`torch.count_nonzero`."""
-    return _ops.count_nonzero.default(input, _listed(dim) or [])
+    return _ops.count_nonzero.default(input, _listed(dim, ()))

@@ -22,8 +22,15 @@ def _reduction(
     planner: Callable[..., Any],
     gradient: Gradient | None = None,
     autocast: Callable[..., Any] | None = None,
+    reference: Callable[..., Any] | None = None,
 ) -> None:
-    define(Op(schema, planner, ROUTES, aten=aten, gradient=gradient, autocast=autocast))
+    define(Op(schema, planner, ROUTES, aten, reference, gradient=gradient, autocast=autocast))
+
+
+def _in_eager(name: str, x: torch.Tensor, dim: Any, keepdim: bool, dtype: Any) -> torch.Tensor:
+    """Sparse and nested tensors are reduced as a whole only by the overload without `dim`."""
+    along = () if dim is None and not keepdim else (dim, keepdim)
+    return getattr(torch, name)(x, *along, dtype=dtype)
 
 
 def _is_autocast(x: torch.Tensor) -> bool:
@@ -45,7 +52,8 @@ for name, aten, trait, gradient, autocast in (
     ("mean", "mean.dim", "MeanOps", gradients.MEAN, None),
 ):
     schema = f"{name}(Tensor self, {DIMS}, {DTYPE}) -> Tensor"
-    _reduction(schema, aten, partial(recipes.accumulate, name, trait), gradient, autocast)
+    planner = partial(recipes.accumulate, name, trait)
+    _reduction(schema, aten, planner, gradient, autocast, partial(_in_eager, name))
 
 # Overloads are tried in order and a miss is slow, so the usual one comes first.
 _reduction(

@@ -1,4 +1,4 @@
-"""Calls that between them reach every kernel of the family, for `precompile`."""
+"""Calls that reach the kernels of all but unusual `dtype` arguments, for `precompile`."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -17,9 +17,11 @@ SHAPES = ((8, 2**22), (8, 2**22 + 1), (2**22, 8), (2**22, 9))
 def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Callable[[], object]]:
     variants: list[tuple[str, dict[str, object]]] = [(name, {}) for name in functions.__all__]
     variants += [("vector_norm", {"ord": order}) for order in (0, 1, 3, math.inf, -math.inf)]
-    if dtype.itemsize == 2:  # As under autocast.
+    if dtype != torch.float32:  # As under autocast, and for the mean of a mask.
         widened = ("sum", "nansum", "mean", "prod", "vector_norm")
         variants += [(name, {"dtype": torch.float32}) for name in widened]
+    if dtype in (torch.bool, torch.int32):
+        variants += [("sum", {"dtype": torch.int32})]
     for name, options in variants:
         function = partial(getattr(functions, name), **options)
         everything = (0, 1) if name == "logsumexp" else None

@@ -9,7 +9,7 @@ import torch
 
 from . import counters, geometry, kernels, launcher, modes, wire
 from .geometry import Geometry, Gpu, Target
-from .modes import Declined, log
+from .modes import Declined, Mode, log
 from .op import Op
 from .plan import Decline, Plan
 
@@ -19,9 +19,11 @@ AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA).add(
 )
 
 
-def plan_call(op: Op, args: Sequence[Any], gpu: Gpu | None = None) -> Plan | Decline:
-    """Plan in the current mode, for `gpu` or else for the GPU that holds the tensors."""
-    mode = modes.current
+def plan_call(
+    op: Op, args: Sequence[Any], gpu: Gpu | None = None, mode: Mode | None = None
+) -> Plan | Decline:
+    """By default for the GPU that holds the tensors, and in the current mode."""
+    mode = mode or modes.current
     if mode.name == "eager":
         return Decline("the mode is 'eager'")
     tensors = geometry.tensors_in(args)
@@ -44,14 +46,19 @@ def plan_call(op: Op, args: Sequence[Any], gpu: Gpu | None = None) -> Plan | Dec
 
 
 def words_for(op: Op, args: Sequence[Any]) -> list[int]:
-    """The launcher's question on a key that it has not seen."""
-    answer = _prepare(op, args)
+    """The launcher's question on a key that it has not seen.
+
+    The answer starts with the mode that it holds for, which another thread may have just changed.
+    """
+    mode = modes.current
+    answer = _prepare(op, args, mode)
     if isinstance(answer, Decline):
         _report(op, args, f"declined: {answer.reason}")
-        return wire.no_plan(wire.REFUSED if modes.current.name == "force" else wire.DECLINED)
-    route, words = answer
-    _report(op, args, f"route {route}")
-    return words
+        words = wire.no_plan(wire.REFUSED if mode.name == "force" else wire.DECLINED)
+    else:
+        route, words = answer
+        _report(op, args, f"route {route}")
+    return [modes.key_word(mode), *words]
 
 
 def fall_back(op: Op, args: Sequence[Any]) -> Any:
@@ -60,7 +67,7 @@ def fall_back(op: Op, args: Sequence[Any]) -> Any:
     reason = ""
     if force or log.isEnabledFor(logging.INFO):
         complex_scalar = any(isinstance(arg, complex) for arg in args)
-        answer = None if complex_scalar else _prepare(op, args)
+        answer = None if complex_scalar else _prepare(op, args, modes.current)
         reason = answer.reason if isinstance(answer, Decline) else "an argument cannot be keyed"
         _report(op, args, f"declined: {reason}")
     if force and op.overload._schema.is_mutable:
@@ -80,9 +87,9 @@ def run_declined(name: str, reason: str, eager: Callable[[], Any]) -> Any:
     return result
 
 
-def _prepare(op: Op, args: Sequence[Any]) -> tuple[str, list[int]] | Decline:
+def _prepare(op: Op, args: Sequence[Any], mode: Mode) -> tuple[str, list[int]] | Decline:
     """Plan a call and load its kernels. Returns the route and the launcher's words."""
-    plan = plan_call(op, args)
+    plan = plan_call(op, args, mode=mode)
     if isinstance(plan, Decline):
         return plan
     index = device_of(geometry.tensors_in(args)).index or 0

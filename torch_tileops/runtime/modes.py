@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import os
+import threading
 from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
@@ -39,7 +40,9 @@ def _from_environment(variable: str, valid: tuple[str, ...]) -> str:
 
 
 current = Mode(_from_environment("TILEOPS_MODE", NAMES))
-_key_words = {current: 0}  # What stands for each mode in the launcher's keys.
+_key_words = {current: 0}
+_blocks: dict[object, Mode] = {None: current}
+_lock = threading.RLock()
 
 if _from_environment("TILEOPS_LOG", ("0", "1")) == "1":
     log.addHandler(logging.StreamHandler())
@@ -59,18 +62,30 @@ def mode(name: str, route: str | None = None) -> contextlib.AbstractContextManag
     return _using(Mode(name, route))
 
 
+def key_word(mode: Mode) -> int:
+    """What stands for a mode in the launcher's keys."""
+    return _key_words[mode]
+
+
 @contextlib.contextmanager
 def _using(wanted: Mode) -> Iterator[None]:
-    previous = current
-    _switch(wanted)
+    """Blocks of different threads may end in any order. The latest that is still open holds."""
+    block = object()
+    with _lock:
+        _blocks[block] = wanted
+        _switch()
     try:
         yield
     finally:
-        _switch(previous)
+        with _lock:
+            del _blocks[block]
+            _switch()
 
 
-def _switch(wanted: Mode) -> None:
+def _switch() -> None:
     global current
+    wanted = next(reversed(_blocks.values()))
+    word = _key_words.setdefault(wanted, len(_key_words))
     current = wanted
     if launcher.backend:
-        torch.ops._tileops.set_mode(_key_words.setdefault(wanted, len(_key_words)))
+        torch.ops._tileops.set_mode(word)

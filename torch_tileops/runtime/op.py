@@ -69,7 +69,11 @@ class Op:
 
     def by_position(self, function: Callable[..., Any]) -> Callable[..., Any]:
         """`function` as the dispatcher calls it."""
-        return lambda *args, **kwargs: function(*self.complete(args, kwargs))
+
+        def kernel(*args: Any, **kwargs: Any) -> Any:
+            return function(*self.complete(args, kwargs))
+
+        return hidden_from_dynamo(kernel)
 
     def call(self, *args: Any) -> Any:
         return self._call(self.overload, args)
@@ -104,6 +108,17 @@ class Override(Op):
     @functools.cached_property
     def overload(self) -> Any:
         return find_overload(torch.ops.aten, self.overload_name)
+
+
+def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
+    """Where `torch.compile` leaves a frame to eager, it traces the Python that an op calls next.
+
+    That would be our planners and the compiler. `torch.compiler.disable` would import Dynamo.
+    """
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
+    return kernel
 
 
 def find_overload(namespace: Any, overload_name: str) -> Any:

@@ -8,7 +8,7 @@ from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from .geometry import tensors_in
-from .op import Op
+from .op import Op, hidden_from_dynamo
 
 KEY = "PythonTLSSnapshot"
 """Every such tensor has this key. It comes before autograd, and holds in inference mode too."""
@@ -30,4 +30,4 @@ def intercept(op: Op, library: torch.library.Library) -> None:
                 return rules.get(kind.__name__, Op.eager)(op, *complete)
         return onward.call_boxed(keys, *args, **kwargs)
 
-    library.impl(op.overload_name, kernel, KEY, with_keyset=True)
+    library.impl(op.overload_name, hidden_from_dynamo(kernel), KEY, with_keyset=True)
