@@ -219,6 +219,16 @@ def test_a_gated_backward_is_one_kernel(form, other, needs, gpu):
     assert_accurate(got, gradients(eager, a, b, grad), gradients(eager, *to_float64((a, b, grad))))
 
 
+@pytest.mark.parametrize("shape", [(), (16, 1)], ids=str)
+@pytest.mark.parametrize("name", ["swiglu", "geglu"])
+def test_a_broadcast_gate_does_not_round_each_term_of_its_gradient(name, shape, device):
+    """The two kinds of term cancel, but their rounding errors would not."""
+    a = torch.full(shape, 0.75, dtype=torch.bfloat16, device=device, requires_grad=True)
+    b = torch.tensor([3, -1, -1, -1], dtype=torch.bfloat16, device=device).repeat(16, 64)
+    (grad,) = torch.autograd.grad(getattr(tileops, name)(a, b), a, torch.ones_like(b))
+    assert grad.dtype == a.dtype and grad.abs().max() < 1e-3
+
+
 def test_only_what_the_gradient_reads_is_saved(device):
     leaf = torch.randn(8, device=device, requires_grad=True)
     x = leaf.clone()

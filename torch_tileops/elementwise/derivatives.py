@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .expression import Expression, Node, needed_for, restricted
+from .operations import HALVES
 from .promotion import Kind, Rank, types_of, with_named_casts
 from .tracing import Builder, Symbol
 
@@ -49,6 +50,13 @@ def backward_of(
         values[count] = builder.inputs[count]
 
     active = differentiable_values(forward, kinds, default, wanted)
+    # Eager sums the gradient of a value that comes from `reduced` inputs alone, and then goes on.
+    # Here the sum comes last, so the steps in between must not round each of its terms.
+    full = differentiable_values(forward, kinds, default, tuple(set(wanted) - set(reduced)))
+    carried = [kind.dtype for kind in types]
+    for value in active - full:
+        if carried[value] in HALVES and value not in forward.outputs:
+            carried[value] = torch.float32
     grads = {forward.outputs[seed]: builder.inputs[count + outputs + seed] for seed in seeds}
     for value, node in reversed(list(enumerate(forward.nodes, count))):
         if value not in grads or value not in active:
@@ -56,8 +64,8 @@ def backward_of(
         shares = _shares(builder, node, grads[value], values[value], [values[i] for i in node.args])
         for arg, share in zip(node.args, shares, strict=False):
             if share is not None and arg in active:
-                if types[arg].dtype != types[value].dtype and arg not in reduced:
-                    share = builder.apply("cast", share, detail=str(types[arg].dtype))
+                if carried[arg] != carried[value] and arg not in reduced:
+                    share = builder.apply("cast", share, detail=str(carried[arg]))
                 grads[arg] = grads[arg] + share if arg in grads else share
 
     targets = tuple([i for i in wanted if i in grads])

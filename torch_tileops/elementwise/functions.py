@@ -73,7 +73,8 @@ def _into(name: str, *args: Any, **kwargs: Any) -> Any:
 
 
 def _fast(name: str, overload: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    if is_dynamo_compiling():  # Raised by the op itself, the error would reach the user wrapped.
+    # Raised by the op itself, the error would come out of `torch.compile` wrapped in another.
+    if isinstance(x, Tensor):
         check_floating(name, x)
     return overload(x)
 

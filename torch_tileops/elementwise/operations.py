@@ -81,6 +81,11 @@ def _silu_backward(grad: Tensor, x: Tensor) -> Tensor:
     return grad * sigmoid * (1 + x * (1 - sigmoid))
 
 
+def _gelu_backward(grad: Tensor, x: Tensor, form: str) -> Tensor:
+    """On the CPU, ATen's neither broadcasts nor promotes."""
+    return _aten.gelu_backward(grad, x.to(grad.dtype).expand_as(grad), approximate=form)
+
+
 HALVES = (torch.float16, torch.bfloat16)
 FAST: dict[str, Callable[[Tensor], Tensor]] = {
     "fast_exp": torch.exp,
@@ -132,9 +137,7 @@ OPERATIONS: dict[str, Operation] = {
     "tanh_backward": Operation(Rule.FLOAT_ONLY, lambda *args: _aten.tanh_backward(*args)),
     "sigmoid_backward": Operation(Rule.FLOAT_ONLY, lambda *args: _aten.sigmoid_backward(*args)),
     "silu_backward": Operation(Rule.FLOAT_ONLY, _silu_backward),
-    "gelu_backward": Operation(
-        Rule.FLOAT_ONLY, lambda grad, x, form: _aten.gelu_backward(grad, x, approximate=form)
-    ),
+    "gelu_backward": Operation(Rule.FLOAT_ONLY, _gelu_backward),
 }
 
 
