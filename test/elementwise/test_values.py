@@ -142,6 +142,13 @@ def test_arithmetic_with_a_scalar_gives_eagers_bits(name, dtype, gpu):
     assert_same(getattr(tileops, name)(1.7, x), getattr(torch, name)(1.7, x))
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_a_scalar_dividend_is_rounded_by_div_but_not_by_the_operator(dtype, gpu):
+    x = (torch.rand(4096, device=gpu) * 30 + 2).to(dtype)
+    assert_same(tileops.div(1.7, x), torch.div(1.7, x))
+    torch.testing.assert_close(tileops.pointwise(lambda x: 1e5 / x)(x), (1e5 / x.float()).to(dtype))
+
+
 def test_what_no_kernel_serves_runs_in_eager_with_its_gradient(device):
     x = torch.randn(8, device=device, requires_grad=True)
     unsigned = torch.arange(8, device=device).to(torch.uint16)

@@ -124,6 +124,8 @@ def _apply(formula: Formula, node: Node, kind: Type, args: list[_Elements]) -> _
         dtypes[0] = torch.bool
     exact = rule is Rule.COMPARE or (node.op in DISCONTINUOUS and not args[-1].on_host)
     columns = [arg.operand(dtype, exact) for arg, dtype in zip(args, dtypes, strict=True)]
+    if node.op == "div" and args[0].on_host:  # Eager rounds a scalar dividend, but no divisor.
+        columns[0] = args[0].operand(kind.operand_dtype, True)
     function = instructions.function_for(node, kind.operand_dtype, args[-1].constant)
     is_float = kind.operand_dtype.is_floating_point
     if node.op in ("div", "div_trunc") and is_float and args[1].on_host and not kind.on_host:

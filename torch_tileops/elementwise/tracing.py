@@ -84,7 +84,7 @@ def _operators(op: str) -> tuple[Callable[..., "Symbol"], ...]:
 
     def update(self: "Symbol", other: Any) -> "Symbol":
         builder = self._builder
-        result = builder.apply(op, self, other)
+        result = _infix(builder, op, self, other)
         if builder.is_number(self):
             return result
         if self._value < len(builder.inputs):
@@ -94,7 +94,18 @@ def _operators(op: str) -> tuple[Callable[..., "Symbol"], ...]:
         self._value = builder.apply("cast_like", result, self)._value
         return self
 
-    return _operator(op), lambda self, other: self._builder.apply(op, other, self), update
+    def plain(self: "Symbol", other: Any) -> "Symbol":
+        return _infix(self._builder, op, self, other)
+
+    return plain, lambda self, other: _infix(self._builder, op, other, self), update
+
+
+def _infix(builder: Builder, op: str, a: Any, b: Any) -> "Symbol":
+    """Eager computes `number / tensor` as `tensor.reciprocal() * number`."""
+    if op == "div" and isinstance(b, Symbol) and not builder.is_number(b):
+        if builder.are_numbers[builder.value_of(a, op)]:
+            return builder.apply("mul", builder.apply("div", 1, b), a)
+    return builder.apply(op, a, b)
 
 
 def _refusal(what: str) -> Callable[..., Any]:
@@ -234,7 +245,7 @@ FUNCTIONS: dict[str, Callable[..., Symbol]] = {
     "floor_divide": _binary("div_floor"),
     "pow": lambda builder, input, exponent: builder.apply("pow", input, exponent),
     "square": lambda builder, input: input**2,
-    "reciprocal": lambda builder, input: 1 / input,
+    "reciprocal": lambda builder, input: builder.apply("div", 1, input),
     "relu": lambda builder, input: builder.apply("where", input <= 0, 0, input),
     "gelu": _gelu,
     "swiglu": lambda builder, a, b: builder.apply("silu", a) * b,
