@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -60,6 +61,13 @@ def test_a_weight_gradient_adds_up_over_chunks_in_float32(device):
     for rows in torch.arange(512).chunk(8):
         total = tileops.addmm(total, grad[rows].t(), x[rows], torch.float32)
     assert_same(total, 2.0**20 + grad.float().t() @ x.float())
+
+
+@pytest.mark.parametrize("factor", [np.float32(2), np.int64(2), torch.tensor(2.0)], ids=repr)
+def test_numpy_scalars_and_0d_tensors_are_valid_factors(factor, device):
+    inputs = whole_numbers(CALLS["addmm"][1], device)
+    for factors in ({"alpha": factor}, {"beta": factor}):
+        assert_same(tileops.addmm(*inputs, **factors), torch.addmm(*inputs, **factors))
 
 
 def test_a_vector_is_a_valid_input_or_weight_of_linear(device):

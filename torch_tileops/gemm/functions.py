@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..elementwise.operations import unwrapped
 from ..runtime.dispatch import run_declined
 from . import ops as ops
 
@@ -22,6 +23,12 @@ def _into(
 ) -> Tensor:
     typed = () if out_dtype is None else (out_dtype,)
     return run_declined(name, "out= is not served", lambda: namesake(*args, *typed, **kwargs))
+
+
+def _number(factor: Any) -> Any:
+    """`torch.addmm` takes a 0-d tensor for a number, unless it wants a gradient."""
+    is_number = isinstance(factor, Tensor) and factor.dim() == 0 and not factor.requires_grad
+    return factor.item() if is_number else unwrapped(factor)
 
 
 def mm(
@@ -60,6 +67,8 @@ def addmm(
     if out is not None:
         tensors, factors = (input, mat1, mat2), {"beta": beta, "alpha": alpha}
         return _into("addmm", torch.addmm, *tensors, out_dtype=out_dtype, **factors, out=out)
+    if type(beta) not in (int, float) or type(alpha) not in (int, float):
+        beta, alpha = _number(beta), _number(alpha)
     if out_dtype is None:
         return _ops.addmm.default(input, mat1, mat2, beta=beta, alpha=alpha)
     return _ops.addmm.dtype(input, mat1, mat2, out_dtype, beta=beta, alpha=alpha)

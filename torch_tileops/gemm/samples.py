@@ -44,8 +44,8 @@ def calls(make: Callable[..., Tensor], dtype: torch.dtype) -> Iterator[Callable[
         for left, right in itertools.product((a, a_columns), (b, weight.T)):
             yield partial(functions.mm, left, right)
             yield partial(functions.bmm, left[None], right[None])
-        yield partial(functions.linear, a, weight)
-        yield partial(functions.linear, a, weight, make(n))
+        for stored, bias in itertools.product((weight, b.T), (None, make(n))):
+            yield partial(functions.linear, a, stored, bias)
         yield partial(functions.mm, a, weight.T, torch.float32)
         for addend, right in itertools.product((make(n), make(m, n)), (b, weight.T)):
             yield partial(functions.addmm, addend, a, right)
