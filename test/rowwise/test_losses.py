@@ -104,8 +104,7 @@ def test_masked_classes_and_the_ignore_index_of_each_call(device):
 
 def test_probability_targets_are_left_to_eager(device):
     x, target = randn(device, torch.float32, 4, 9), torch.rand(4, 9, device=device)
-    with tileops.mode("force"), pytest.raises(tileops.Declined, match="class indices"):
-        tileops.cross_entropy(x, target)
+    assert "class indices" in tileops.explain("cross_entropy", x, target, arch="sm_90").reason
     with tileops.mode("auto"):
         check_call("cross_entropy", x, target, softcap=3.0)
         check_call("linear_cross_entropy", x, randn(device, torch.float32, 9, 9), target)
@@ -181,6 +180,24 @@ def test_a_scaled_float16_loss_keeps_small_gradients(device, short_chunks):
         )
         grads += torch.autograd.grad(loss * 2**14, weight)
     assert (grads[0][2:] - grads[1][2:]).norm() < 2e-3 * grads[1][2:].norm()
+
+
+@pytest.mark.parametrize("size", [1e-5, 1e5])
+@pytest.mark.parametrize("smoothing", [0.0, 0.1])
+def test_class_weights_far_from_one_do_not_leave_the_range_of_float16(size, smoothing, device):
+    args, weight = (
+        head_and_tokens(device, torch.float16, 13),
+        torch.full((203,), size, device=device),
+    )
+    options = {"label_smoothing": smoothing, "out_dtype": torch.float32, "frozen": [weight]}
+    check_call("linear_cross_entropy", *args, weight=weight, **options)
+
+
+def test_targets_that_count_but_weigh_nothing_give_nan_as_in_eager(device):
+    x, head, target = head_and_tokens(device, torch.float32, 13)
+    weight = torch.zeros_like(head[:, 0])
+    loss = tileops.linear_cross_entropy(x.requires_grad_(), head, target, weight=weight)
+    assert loss.isnan() and torch.autograd.grad(loss, x)[0].isnan().all()
 
 
 @pytest.mark.cuda

@@ -138,9 +138,9 @@ def test_a_row_is_read_once_where_it_fits_and_few_long_rows_are_spread(shape, ar
 
 
 def test_chunks_are_even_and_bounded():
-    for tokens in (1, 1000, 1025, 8192, 8193, 100_000):
+    for tokens in (1, 1000, 1025, 4096, 8192, 8193, 100_000):
         for features in (64, 768, 4096, 16384):
             size = chunk_size(tokens, features, trains_weight=True)
-            assert chunk_size(tokens, features, trains_weight=False) <= min(size, 1024)
+            assert chunk_size(tokens, features, trains_weight=False) <= 1024
             assert 0 < size <= min(tokens, 4096) and size <= max(features, 1024, tokens // 4 + 128)
-            assert tokens <= 1024 or size > 512
+            assert tokens <= 1024 or 512 < size < tokens

@@ -36,7 +36,7 @@ def chunk_size(tokens: int, features: int, trains_weight: bool) -> int:
     Then the logits may be a quarter of the whole, or take as much memory as the weight.
     """
     most = min(max(features, tokens // 4, MIN_CHUNK), MAX_CHUNK) if trains_weight else MIN_CHUNK
-    chunks = max(ceil_div(tokens, most), 1)
+    chunks = max(ceil_div(tokens, most), 2 if tokens > MIN_CHUNK else 1)
     return min(128 * ceil_div(tokens, 128 * chunks), tokens) or 1
 
 
@@ -100,9 +100,9 @@ def _chunked(
     wanted: Sequence[bool],
     token_grads: Tensor | None,
 ) -> tuple[Tensor | None, ...]:
-    """The loss, its divisor, and the `wanted` gradients of the sum of the tokens' losses.
+    """The loss, a divisor, and the `wanted` gradients times that divisor.
 
-    Dividing a gradient only at the end keeps it out of the range where float16 underflows. Sums
+    Dividing only at the end keeps the logits' gradient near 1, within the range of float16. Sums
     over the tokens stay in float32 until then.
     """
     shape, x, targets = x.shape, torch.atleast_2d(x), target.reshape(-1)
@@ -110,7 +110,8 @@ def _chunked(
     ignored = -100 if ignore_index is None else ignore_index
     geometry = _logits_of(x[:size], linear_weight)
     buffer = x.new_empty_strided(geometry.shape, geometry.strides)
-    grads = x.new_ones(()).expand(tokens) if token_grads is None else token_grads.reshape(-1)
+    seed = x.new_ones(()) if weight is None else _seed(weight, targets, ignored, smoothing)
+    grads = seed.expand(tokens) if token_grads is None else token_grads.reshape(-1)
     dx = x.new_empty(x.shape) if wanted[0] else None
     dweight = dbias = None
 
@@ -145,6 +146,8 @@ def _chunked(
     losses, shares = torch.cat(per_token, 1)
     divisor = shares.sum() if reduction == "mean" else shares.new_ones(())
     loss = losses.reshape(target.shape) if reduction == "none" else losses.sum() / divisor
+    # If every target is ignored, a mean is NaN but its gradients are zero.
+    divisor = torch.where((targets != ignored).any(), divisor * seed, 1)
     return (
         loss.to(out_dtype or x.dtype, copy=True),
         divisor,
@@ -152,6 +155,14 @@ def _chunked(
         dweight,
         dbias,
     )
+
+
+def _seed(weight: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
+    """One over the largest weight that any token's loss has."""
+    sizes = weight.float().abs()
+    counted = sizes[targets.clamp(0, len(sizes) - 1)] * (targets != ignored)
+    largest = torch.cat([counted, smoothing * sizes.mean(0, keepdim=True)]).amax()
+    return torch.where(largest > 0, 1 / largest, 1)
 
 
 def _class_ranges(classes: int) -> list[slice]:
@@ -260,12 +271,10 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grads = eager_gradients(again, (x, linear_weight, linear_bias), (grad,))
     elif ctx.options[0] == "none":
         wanted = [ctx.needs_input_grad[i] for i in (0, 1, 3)]
-        grads = _chunks(x, linear_weight, target, linear_bias, weight, *ctx.options, wanted, grad)[
-            2:
-        ]
+        tensors = x, linear_weight, target, linear_bias, weight
+        grads = _chunks(*tensors, *ctx.options, wanted, grad)[2:]
     else:
-        # If every target is ignored, the loss is NaN but the gradients are zero.
-        factor = grad.float() / torch.where(divisor == 0, 1, divisor)
+        factor = grad.float() / divisor
         ctx.maybe_clear_saved_tensors()  # Each unscaled gradient is freed as it is replaced.
         for i, unscaled in enumerate(grads):
             grads[i] = None if unscaled is None else _rescale(unscaled, factor, x.dtype)
