@@ -14,8 +14,8 @@ from torch_tileops.runtime.registry import OPS
 
 from .draws import DRAWS, SPECIALS, Draw
 
-RUNNING_MEANS = ("var_mean", "std_mean", "layer_norm")
-"""Eager's mean of a row with an infinity is that or NaN, depending on where it stands."""
+RUNNING_MEANS = ("var_mean", "std_mean", "layer_norm", "rms_norm", "add_rms_norm")
+"""Whether eager turns an infinity in a row into NaN depends on its place and on the row's width."""
 
 
 def run_case(entry, seed, device, guarded, most=2**17):

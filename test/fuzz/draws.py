@@ -131,6 +131,8 @@ def row_op(d, name, dtype):
     shape = d.shape(d.randint(1, 3))
     x = d.tensor(shape, dtype)
     weight, bias = (d.maybe(lambda: d.tensor(shape[-1:], dtype)) for _ in range(2))
+    if weight is None:  # With very many rows, PyTorch 2.11 gives a lone bias a zero gradient.
+        bias = None
     return {
         "rms_norm": lambda: (x, shape[-1:], weight, 0.01),
         "layer_norm": lambda: (x, shape[-1:], weight, bias, 0.01),
