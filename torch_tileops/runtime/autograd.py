@@ -1,5 +1,6 @@
 """An op's kernel at the Autograd key. The launcher's gate skips it for calls without gradients."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,12 +9,11 @@ from torch.autograd import forward_ad
 
 from .dispatch import fall_back
 from .geometry import tensors_in
-from .op import Gradient, Op
+from .op import Op
 
 
 def kernel_for(op: Op) -> Callable[..., Any]:
-    function = op.gradient and _function_for(op, op.gradient)
-    applies = op.gradient and op.gradient.applies
+    gradient = op.gradient
 
     def kernel(*args: Any) -> Any:
         tensors = tensors_in(args)
@@ -23,13 +23,13 @@ def kernel_for(op: Op) -> Callable[..., Any]:
         # would compile anew for each value.
         if op.decomposition and torch.SymFloat in map(type, args):
             return op.decomposition(*args)
-        if function and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+        if gradient and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
             # The gradient formulas are those of real numbers.
             if any(t.is_complex() for t in tensors):
                 return op.eager(*args)
-            if applies and not applies(*args):
+            if gradient.applies and not gradient.applies(*args):
                 return fall_back(op, args)
-            return function.apply(*args)
+            return _function_for(op).apply(*args)
         with torch._C._AutoDispatchBelowAutograd():
             return op.call(*args)
 
@@ -46,7 +46,11 @@ def _needs_eager_formulas(tensor: torch.Tensor) -> bool:
     )
 
 
-def _function_for(op: Op, gradient: Gradient) -> Any:
+@functools.cache
+def _function_for(op: Op) -> Any:
+    gradient = op.gradient
+    assert gradient is not None
+
     def forward(ctx: Any, *args: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
             results = (gradient.forward or op.call)(*args)

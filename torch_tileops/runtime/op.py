@@ -1,6 +1,7 @@
 """The declaration of an op, from which its registration, `explain` and the tests all derive."""
 
 import functools
+import importlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -91,7 +92,8 @@ class Op:
 
     @functools.cached_property
     def _formals(self) -> list[tuple[str, Any, bool]]:
-        return [(a.name, a.default_value, a.kwarg_only) for a in self.overload._schema.arguments]
+        formals = torch._C.parse_schema(self.schema).arguments
+        return [(formal.name, formal.default_value, formal.kwarg_only) for formal in formals]
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -108,6 +110,11 @@ class Override(Op):
     @functools.cached_property
     def overload(self) -> Any:
         return find_overload(torch.ops.aten, self.overload_name)
+
+
+def deferred(module: str, name: str, *leading: Any) -> Callable[..., Any]:
+    """`module.name(*leading, ...)`. Planners are a third of the package, and slow its import."""
+    return lambda *args: getattr(importlib.import_module(module), name)(*leading, *args)
 
 
 def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:

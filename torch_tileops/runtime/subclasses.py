@@ -21,7 +21,7 @@ rules: dict[str, Callable[..., Any]] = {}
 
 
 def intercept(op: Op, library: torch.library.Library) -> None:
-    onward: Any = torch.library.get_kernel(op.overload, KEY)
+    onward: Any = torch.library.get_kernel(f"tileops::{op.overload_name}", KEY)
 
     def kernel(keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
         complete = op.complete(args, kwargs)
