@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import torch_tileops as tileops
-from torch_tileops.gemm.planner import ROUTES
+from torch_tileops.gemm import ROUTES
 
 from . import contenders, timing
 from .case import SHORT_NAMES, Case

@@ -8,8 +8,7 @@ import torch
 
 import torch_tileops as tileops
 from support import meta
-from torch_tileops.gemm import contract, recipes
-from torch_tileops.gemm.planner import ROUTES
+from torch_tileops.gemm import ROUTES, contract, recipes
 from torch_tileops.runtime.geometry import TYPICAL_GPUS, Geometry, Target
 from torch_tileops.runtime.plan import Decline, Reference, Source, TensorMap
 

@@ -84,9 +84,10 @@ def test_the_log_has_each_key_once(caplog):
 def test_importing_starts_nothing_and_survives_a_fork():
     output = run_python(
         """
-        import sys, torch, torch_tileops as tileops
+        import re, sys, torch, torch_tileops as tileops
         assert not torch.cuda.is_initialized()
         assert not {"cutlass", "torch._dynamo", "transformers"} & set(sys.modules)
+        assert not [name for name in sys.modules if re.match(r"torch_tileops.*planner", name)]
         device = "cuda" if torch.cuda.device_count() else "cpu"
         total = lambda batch: tileops.sum(torch.tensor(batch, device=device)).item()
         loader = torch.utils.data.DataLoader([1.0, 2.0], 2, num_workers=1, collate_fn=total)

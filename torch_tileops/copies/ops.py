@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..elementwise.routes import ROUTES
-from ..runtime.op import Gradient, Op
+from ..elementwise import ROUTES
+from ..runtime.op import Deferred, Gradient, Op
 from ..runtime.registry import define
-from . import planner
 
+planner = Deferred(__package__, "planner")
 _ops = torch.ops.tileops
 
 

@@ -6,9 +6,9 @@ from functools import partial
 import torch
 
 from ..elementwise.promotion import ARITHMETIC, FP8
+from ..runtime.operands import FLOATS
 from . import functions
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 DTYPES = (*FLOATS, torch.bool, torch.int32, torch.int64)
 
 

@@ -14,10 +14,11 @@ from cutlass import Float32, Float64, Int32, Int64
 from ..primitives.convert import ELEMENT_TYPES, join_elements, pack, truncate, unpack
 from ..primitives.memory import Words
 from ..primitives.ptx import Value, ValueType
+from ..runtime.operands import HALVES
 from . import instructions
 from .contract import Access, Config, Formula
 from .expression import Node
-from .operations import HALVES, OPERATIONS, Rule
+from .operations import OPERATIONS, Rule
 from .promotion import NUMBER_DTYPES, Type
 
 DISCONTINUOUS = ("div_floor", "div_trunc", "remainder")

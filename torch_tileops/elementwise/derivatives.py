@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..runtime.operands import HALVES
 from .expression import Expression, Node, needed_for, restricted
-from .operations import HALVES
 from .promotion import Kind, Rank, types_of, with_named_casts
 from .tracing import Builder, Symbol
 

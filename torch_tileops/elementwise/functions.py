@@ -12,9 +12,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..runtime.dispatch import run_declined
+from ..runtime.operands import unwrapped
 from . import ops as ops
 from .fusion import pointwise
-from .operations import check_floating, unwrapped
+from .operations import check_floating
 from .promotion import INTEGERS
 
 __all__ = [

@@ -10,10 +10,11 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..runtime import store
+from ..runtime.operands import unwrapped
 from ..runtime.registry import OPS
 from .expression import Expression
 from .gradients import Call, prepare_backward, registration_lock
-from .operations import WIDENED_BY_AUTOCAST, unwrapped
+from .operations import WIDENED_BY_AUTOCAST
 from .ops import declare
 from .tracing import Builder, Symbol, refuse
 

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from ..runtime.geometry import Target
-from ..runtime.op import Gradient, Op
+from ..runtime.op import Deferred, Gradient, Op
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import OPS, define
+from . import ROUTES
 from .derivatives import Backward, backward_of, differentiable_values
 from .expression import Expression, parse
 from .operations import decomposition, evaluate, reference
-from .planner import Input, plan_expression
 from .promotion import Kind, Rank, number_kind
-from .routes import ROUTES
 
 BACKWARD = "_elementwise_backward"
+planner = Deferred(__package__, "planner")
 SYMBOLIC = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 
 registration_lock = threading.RLock()
@@ -67,9 +67,9 @@ def _define_backward(results: int) -> None:
 
 
 def _plan(
-    target: Target, tensors: list[Input], numbers: list[Input], op: str, text: str
+    target: Target, tensors: list[Any], numbers: list[Any], op: str, text: str
 ) -> Plan | Decline:
-    return plan_expression(f"{op}_backward", target, parse(text), tensors + numbers)
+    return planner.plan_expression(f"{op}_backward", target, parse(text), tensors + numbers)
 
 
 def _decompose(tensors: list[Tensor], numbers: list[Any], op: str, text: str) -> Any:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..runtime.operands import HALVES
 from .expression import Expression, Node
 
 
@@ -33,13 +34,6 @@ class Operation(NamedTuple):
     rule: Rule
     reference: Callable[..., Any]
     """Takes the operands, and then the node's `detail` if it has one."""
-
-
-def unwrapped(number: Any) -> Any:
-    """PyTorch's functions take NumPy's scalars, and a schema's `Scalar` does not."""
-    if type(number) in (int, float) or torch.compiler.is_dynamo_compiling():
-        return number
-    return number.item() if type(number).__module__ == "numpy" and not number.ndim else number
 
 
 def check_floating(name: str, x: Tensor) -> None:
@@ -86,7 +80,6 @@ def _gelu_backward(grad: Tensor, x: Tensor, form: str) -> Tensor:
     return _aten.gelu_backward(grad, x.to(grad.dtype).expand_as(grad), approximate=form)
 
 
-HALVES = (torch.float16, torch.bfloat16)
 FAST: dict[str, Callable[[Tensor], Tensor]] = {
     "fast_exp": torch.exp,
     "fast_exp10": partial(_power, 10.0),

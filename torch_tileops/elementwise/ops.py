@@ -8,24 +8,24 @@ import torch
 from torch import Tensor
 
 from ..runtime.geometry import Target
-from ..runtime.op import Op
+from ..runtime.op import Deferred, Op
+from ..runtime.operands import HALVES
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
+from . import ROUTES
 from .expression import Expression, Node, single
 from .gradients import Call, gradient_of, prepare_backward
 from .operations import (
     COMPARISONS,
     FAST,
-    HALVES,
     PRECISE,
     WIDENED_BY_AUTOCAST,
     decomposition,
     reference,
 )
-from .planner import plan_expression
-from .routes import ROUTES
 from .tracing import DIVISIONS, GELU_FORMS
 
+planner = Deferred(__package__, "planner")
 CALLS: dict[str, Callable[..., Call]] = {}
 """By overload name: maps all of an op's arguments, by position, to its expression and operands.
 
@@ -60,7 +60,7 @@ def declare(
 
 def _plan(name: str, call: Callable[..., Call], target: Target, *args: Any) -> Plan | Decline:
     try:
-        return plan_expression(name, target, *call(*args))
+        return planner.plan_expression(name, target, *call(*args))
     except ValueError as error:
         return Decline(str(error))
 

@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 import torch
 
+from ..runtime.operands import HALVES
 from .expression import Expression, Node
-from .operations import HALVES, OPERATIONS, Rule, data_args
+from .operations import OPERATIONS, Rule, data_args
 
 NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2)

@@ -6,13 +6,12 @@ from collections.abc import Sequence
 
 from ..runtime.geometry import Target
 from ..runtime.plan import Decline, KernelSpec, Launch, ceil_div, ceil_power_of_two
-from . import tiles
+from . import ROUTES, tiles
 from .contract import CHUNK_BYTES, Access, Config
 from .expression import Expression
 from .job import Job, minor_axes
 from .layout import Dim
 
-ROUTES = ("transpose", "aligned", "peeled", "gathered", "strided")
 KERNEL = f"{__package__}.kernel_rows"
 
 MAX_ELEMENTS = 2**31 - 2**16

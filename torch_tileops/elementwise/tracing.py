@@ -5,8 +5,9 @@ from typing import Any, NoReturn
 
 import torch
 
+from ..runtime.operands import unwrapped
 from .expression import Expression, Node, Number, restricted
-from .operations import COMPARISONS, FAST, FUSED_ONLY, PRECISE, data_args, unwrapped
+from .operations import COMPARISONS, FAST, FUSED_ONLY, PRECISE, data_args
 
 
 class Builder:

@@ -1,1 +1,3 @@
 """Matrix products on tensor cores."""
+
+ROUTES = ("wmma", "wgmma", "skinny")

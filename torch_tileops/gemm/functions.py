@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..elementwise.operations import unwrapped
 from ..runtime.dispatch import run_declined
+from ..runtime.operands import unwrapped
 from . import ops as ops
 
 __all__ = ["addmm", "bmm", "linear", "mm"]

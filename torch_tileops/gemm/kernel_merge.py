@@ -5,6 +5,7 @@ from typing import NamedTuple
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
 
+from ..primitives.arithmetic import divide_unsigned
 from ..primitives.convert import unpack
 from ..primitives.memory import load_global
 from ..primitives.sync import exchange, follow_previous_kernel
@@ -27,8 +28,8 @@ def merge_kernel(p: MergeParams, setup: Constexpr) -> None:
     sink, lanes = p.sink, Int32(1) << p.shift
     thread = cute.arch.block_idx()[0] * MERGE_THREADS + cute.arch.thread_idx()[0]
     lane, vectors = thread & (lanes - 1), cute.ceil_div(sink.n, MERGE_COLUMNS)
-    line, vector = steps.divide(thread >> p.shift, vectors)
-    batch, row = steps.divide(line, sink.m)
+    line, vector = divide_unsigned(thread >> p.shift, vectors)
+    batch, row = divide_unsigned(line, sink.m)
     plane_bytes = Int64(sink.m * vectors) * 16
     first = p.parts + batch * p.splits * plane_bytes + Int64(row * vectors + vector) * 16
 

@@ -8,7 +8,7 @@ import cutlass
 from cutlass import Boolean, Constexpr, Float32, Int32, Int64, Uint32, const_expr, cute
 
 from ..primitives import async_copy, wmma
-from ..primitives.arithmetic import select
+from ..primitives.arithmetic import divide_unsigned, select
 from ..primitives.convert import ELEMENT_TYPES, permute_bytes
 from ..primitives.memory import load_shared, store_shared
 from ..primitives.ptx import Value, address_of
@@ -77,7 +77,7 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
         _stream(config, 1, p.b, item.batch, item.column, p.sink.n, ring),
     ]
     warp = cute.arch.warp_idx()
-    down, across = steps.divide(warp, wmma_warps(config)[1])
+    down, across = divide_unsigned(warp, wmma_warps(config)[1])
     corner = (down * _warp_extent(config, 0), across * _warp_extent(config, 1))
 
     follow_previous_kernel(setup.arch)
@@ -138,7 +138,7 @@ def _stream(
     config: Config, operand: int, x: Operand, batch: Value, row: Value, rows: Value, ring: Any
 ) -> Stream:
     length = wmma_tile_shape(config, operand)[1]
-    line, place = steps.divide(cute.arch.thread_idx()[0] * VECTOR, length)
+    line, place = divide_unsigned(cute.arch.thread_idx()[0] * VECTOR, length)
     if config.k_major[operand]:
         row, row_stride, k, k_stride = row + line, x.line_stride, place, Int64(1)
     else:
@@ -267,7 +267,7 @@ def _store_strip(
     for start in range(cute.arch.lane_idx(), filled, CELLS_IN_FLIGHT * WARP):
         cells, sums = [], []
         for i in cutlass.range_constexpr(CELLS_IN_FLIGHT):
-            down, across = steps.divide(start + i * WARP, width)
+            down, across = divide_unsigned(start + i * WARP, width)
             inside = (row + down < sink.m) & (column + across < sink.n)
             cells.append(steps.Cell(row + down, column + across, inside))
             sums.append(slab[down * pitch + across])

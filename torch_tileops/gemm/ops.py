@@ -7,23 +7,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.op import Gradient, Op
+from ..runtime.op import Deferred, Gradient, Op
+from ..runtime.operands import HALVES, autocasts
 from ..runtime.registry import define
-from . import gradients, recipes
-from .planner import ROUTES
+from . import ROUTES, gradients
 
+recipes = Deferred(__package__, "recipes")
 FACTORS = "*, Scalar beta=1, Scalar alpha=1"
 
 
 def _to_autocast_dtype(*args: Any) -> list[Any]:
     dtype = torch.get_autocast_dtype("cuda")
-    return [x.to(dtype) if _is_autocast(x) else x for x in args]
-
-
-def _is_autocast(x: Any) -> bool:
-    return (
-        isinstance(x, Tensor) and x.is_cuda and x.is_floating_point() and x.dtype != torch.float64
-    )
+    return [x.to(dtype) if autocasts(x) and x.is_cuda else x for x in args]
 
 
 def _with_out_dtype(name: str, *args: Any) -> Tensor:
@@ -32,7 +27,7 @@ def _with_out_dtype(name: str, *args: Any) -> Tensor:
     tensors, out_dtype = args[:count], args[count]
     factors = dict(zip(("beta", "alpha"), args[count + 1 :], strict=False))
     aten, dtype = getattr(torch.ops.aten, name), tensors[-1].dtype
-    widens = dtype in recipes.HALVES and out_dtype == torch.float32
+    widens = dtype in HALVES and out_dtype == torch.float32
     if tensors[-2].dtype == dtype and tensors[0].dtype in (dtype, out_dtype):
         if widens or out_dtype == dtype:
             return aten.default(*[x.to(out_dtype) for x in tensors], **factors)

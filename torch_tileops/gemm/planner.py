@@ -13,8 +13,6 @@ from .launches import Scratch
 from .problem import Matrix, Problem, round_up
 from .tiling import Tiling
 
-ROUTES = ("wmma", "wgmma", "skinny")
-
 HOPPER = 90
 MAX_SIDE = 2**31 - 2**16
 """Rows, columns and K are counted in 32 bits, and a pipeline looks a few tiles past the end."""

@@ -8,12 +8,12 @@ import math
 import torch
 
 from ..runtime.geometry import Geometry, Scalar, Target
+from ..runtime.operands import HALVES
 from ..runtime.plan import Decline, Plan
 from .planner import plan_products
 from .problem import Addend, Matrix, Problem, matrix_of
 from .tiling import SKINNY_ROWS
 
-HALVES = (torch.float16, torch.bfloat16)
 MISMATCH = Decline("the shapes do not fit together")
 
 Answer = Plan | Decline

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from ..runtime.operands import HALVES
 from . import functions
-from .recipes import HALVES
 
 DTYPES = HALVES
 SHAPES = (

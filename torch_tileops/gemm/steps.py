@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Float32, Float64, Int32, Int64, Uint32
+from cutlass import Float32, Float64, Int32, Int64
 
+from ..primitives.arithmetic import divide_unsigned
 from ..primitives.convert import ELEMENT_TYPES, pack, unpack
 from ..primitives.memory import load_global, store_global
 from ..primitives.ptx import Value
@@ -30,17 +31,11 @@ class Cell(NamedTuple):
     inside: Value
 
 
-def divide(numerator: Value, denominator: Value | int) -> tuple[Value, Value]:
-    """Quotient and remainder of numbers that are not negative, which saves the sign fix-ups."""
-    quotient = Int32(Uint32(numerator) // Uint32(denominator))
-    return quotient, numerator - quotient * denominator
-
-
 def locate(work: Work, item: Value, config: Config) -> Item:
-    whole, split = divide(item, work.splits)
-    batch, tile = divide(whole, work.tiles_m * work.tiles_n)
-    band, index = divide(tile, work.band * work.tiles_n)
-    across, down = divide(index, cutlass.min(work.tiles_m - band * work.band, work.band))
+    whole, split = divide_unsigned(item, work.splits)
+    batch, tile = divide_unsigned(whole, work.tiles_m * work.tiles_n)
+    band, index = divide_unsigned(tile, work.band * work.tiles_n)
+    across, down = divide_unsigned(index, cutlass.min(work.tiles_m - band * work.band, work.band))
     k_start = split * work.split_length
     k_stop = k_start + cutlass.min(work.k - k_start, work.split_length)
     row = cutlass.min((band * work.band + down) * config.tile[0], work.last_row)

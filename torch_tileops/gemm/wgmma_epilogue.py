@@ -10,7 +10,7 @@ import cutlass
 from cutlass import Float32, Int32, Uint32, cute
 
 from ..primitives import async_copy, wgmma
-from ..primitives.arithmetic import select
+from ..primitives.arithmetic import divide_unsigned, select
 from ..primitives.convert import ELEMENT_TYPES, pack, permute_bytes
 from ..primitives.memory import load_global, load_shared, store_global, store_shared
 from ..primitives.ptx import Value
@@ -78,7 +78,7 @@ def _places(config: Config, count: int) -> Iterator[tuple[int, int]]:
 
 def _first_cell(sink: Sink, block: Block) -> tuple[Value, Value, Value, Value]:
     """The lane's first row and column, and how many of each are left from there."""
-    down, quarter = steps.divide(cute.arch.lane_idx(), 4)
+    down, quarter = divide_unsigned(cute.arch.lane_idx(), 4)
     row, across = block.row + down, 2 * quarter
     return row, block.column + across, sink.m - row, block.columns - across
 
@@ -158,7 +158,7 @@ def _store_shifted(
     ends can leave in aligned vectors.
     """
     lane = cute.arch.lane_idx()
-    down, quarter = steps.divide(lane, 4)
+    down, quarter = divide_unsigned(lane, 4)
     pitch, length = (config.tile[1] + VECTOR) * ITEMSIZE, block.columns * ITEMSIZE
     first = steps.out_address(sink, config.epilogue, block.plane, row, block.column)
     row_bytes = cutlass.Int64(sink.pitch) * ITEMSIZE

@@ -3,7 +3,7 @@
 import math
 
 import cutlass
-from cutlass import Boolean, Float32, Float64
+from cutlass import Boolean, Float32, Float64, Int32, Uint32
 from cutlass._mlir.dialects import arith
 from cutlass._mlir.dialects import math as library
 
@@ -90,3 +90,9 @@ def fast_exp(x: Value) -> Value:
 def fast_divide(a: Value, b: Value) -> Value:
     """Within 2 units in the last place while |b| is between 2^-126 and 2^126."""
     return instruction("div.approx.ftz.f32", Float32, a, b)
+
+
+def divide_unsigned(numerator: Value, denominator: Value | int) -> tuple[Value, Value]:
+    """Quotient and remainder of `Int32` that are not negative, which saves the sign fix-ups."""
+    quotient = Int32(Uint32(numerator) // Uint32(denominator))
+    return quotient, numerator - quotient * denominator

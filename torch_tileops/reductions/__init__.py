@@ -1,1 +1,3 @@
 """Reductions: one set of kernels, parameterised by the traits in `traits`."""
+
+ROUTES = ("row", "xcta", "column")

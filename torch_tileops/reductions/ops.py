@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 
-from ..runtime.op import Gradient, Op
+from ..runtime.op import Deferred, Gradient, Op
+from ..runtime.operands import autocasts
 from ..runtime.registry import define
-from . import gradients, recipes
-from .planner import ROUTES
+from . import ROUTES, gradients
 
+recipes = Deferred(__package__, "recipes")
 DIMS = "int[1]? dim=None, bool keepdim=False"
 DTYPE = "*, ScalarType? dtype=None"
 MOMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
@@ -33,17 +34,13 @@ def _in_eager(name: str, x: torch.Tensor, dim: Any, keepdim: bool, dtype: Any) -
     return getattr(torch, name)(x, *along, dtype=dtype)
 
 
-def _is_autocast(x: torch.Tensor) -> bool:
-    return x.is_floating_point() and x.dtype != torch.float64
-
-
 def _float32_result(x: torch.Tensor, *args: Any) -> tuple[Any, ...]:
     *middle, dtype = args
-    return x, *middle, torch.float32 if dtype is None and _is_autocast(x) else dtype
+    return x, *middle, torch.float32 if dtype is None and autocasts(x) else dtype
 
 
 def _float32_input(x: torch.Tensor, *args: Any) -> tuple[Any, ...]:
-    return x.float() if _is_autocast(x) else x, *args
+    return x.float() if autocasts(x) else x, *args
 
 
 for name, aten, trait, gradient, autocast in (

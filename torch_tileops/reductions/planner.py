@@ -35,8 +35,6 @@ from .contract import (
     Source,
 )
 
-ROUTES = ("row", "xcta", "column")
-
 SPARE_AXIS = Axis(1, 0, 0)
 MIN_SCALAR_ROW = 8
 """Many unaligned rows that are shorter go to the column kernel, whose threads each take several."""

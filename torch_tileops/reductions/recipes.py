@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from ..runtime.geometry import Geometry, Target
+from ..runtime.operands import FLOATS
 from ..runtime.plan import Decline, Plan
 from .contract import Config
 from .planner import Reduction, plan_reduction
@@ -17,7 +18,6 @@ from .planner import Reduction, plan_reduction
 Dims = Sequence[int] | int | None
 Answer = Plan | Decline
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 NUMBERS = (*FLOATS, torch.int32, torch.int64)
 ALL_DTYPES = (*NUMBERS, torch.bool)
 

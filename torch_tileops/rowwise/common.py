@@ -1,16 +1,18 @@
 """What the declarations of the row ops share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
+from ..runtime.op import Deferred
 from .contract import OUTER_AXES
 
-
-def autocasts(x: Tensor) -> bool:
-    return x.is_floating_point() and x.dtype != torch.float64
+if TYPE_CHECKING:
+    from .planner import RowCall as RowCall
+else:
+    RowCall = Deferred(__package__, "planner").RowCall
 
 
 def widened(dtype: torch.dtype) -> torch.dtype:

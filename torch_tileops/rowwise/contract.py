@@ -10,6 +10,8 @@ import torch
 
 VECTOR_BYTES = 16
 MAX_THREADS = 1024
+MAX_COUNT = 2**30
+"""Of rows, and of columns. Their numbers are 32-bit, with room for threads past the end."""
 OUTER_AXES = 3
 """Enough for a 4-d tensor in which no dimensions coalesce."""
 

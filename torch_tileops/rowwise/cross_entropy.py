@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 
 from ..runtime.geometry import Geometry, Scalar, Target
-from ..runtime.op import Gradient, Op
+from ..runtime.op import Deferred, Gradient, Op
+from ..runtime.operands import FLOATS, autocasts
 from ..runtime.plan import Decline, Plan, float32_bits
 from ..runtime.registry import define
-from . import eager_losses
-from .common import autocasts, eager_gradients, servable
+from . import ROUTES, eager_losses
+from .common import RowCall, eager_gradients, servable
 from .contract import COLUMN, TABLE
 from .eager_losses import REDUCTIONS, STATISTICS, class_dim, gradient_strides
-from .planner import FLOATS, RowCall
-from .tiling import ROUTES
-from .totals import loss_totals
+
+loss_totals = Deferred(__package__, "totals").loss_totals
 
 DType = torch.dtype | None
 

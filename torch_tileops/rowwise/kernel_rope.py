@@ -5,14 +5,13 @@ from typing import Any
 
 from cutlass import Constexpr, Int32, Int64, cute
 
-from ..primitives.arithmetic import select
+from ..primitives.arithmetic import divide_unsigned, select
 from ..primitives.control import when
 from ..primitives.convert import ELEMENT_TYPES, unpack
 from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from .contract import ALIGNED, INPUT, STRIDED, Operand
-from .place import divide
 from .rope import BLOCK, HEADS_PER_THREAD, Config, Heads, Params, Strided
 from .share import Cursor, Piece, load, store
 
@@ -30,9 +29,9 @@ def rope_kernel(p: Params, setup: Constexpr) -> None:
 def _rotate(p: Params, config: Config, arch: int) -> None:
     vector = config.vector
     number = cute.arch.block_idx()[0] * BLOCK + cute.arch.thread_idx()[0]
-    number, slot = divide(number, p.slots)
-    number, group = divide(number, p.groups)
-    sample, token = divide(number, p.tokens)
+    number, slot = divide_unsigned(number, p.slots)
+    number, group = divide_unsigned(number, p.groups)
+    sample, token = divide_unsigned(number, p.tokens)
     exists, is_q = sample < p.samples, group < p.q_groups
     side = _either(is_q, p.q, p.k)
     first_head = select(is_q, group, group - p.q_groups) * HEADS_PER_THREAD

@@ -14,6 +14,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Float32, Float64, Int32, Int64, cute
 
+from ..primitives.arithmetic import divide_unsigned
 from ..primitives.control import repeat, replace_if, when
 from ..primitives.convert import ELEMENT_TYPES, pack, unpack
 from ..primitives.memory import Words, load_global, store_global
@@ -25,7 +26,7 @@ from . import column_sums, contract, formulas
 from .column_sums import Sums
 from .combining import Combiner
 from .contract import COLUMN, INPUT, OUTPUT, SCALAR, STATISTIC, SUM, Config, Layout, Params, View
-from .place import Cursors, Place, divide
+from .place import Cursors, Place
 from .share import Share, Values, load, store
 
 Loaded = tuple[list[list[Words]], list[Words]]
@@ -71,7 +72,7 @@ class Thread:
         The last rows go first: they are what the kernel ahead has left in the L2 cache.
         """
         place, stride = self.place, self.p.layout.teams * self.p.layout.groups
-        last_turn, _ = divide(self.p.rows - 1 - (place.first_row - place.group), stride)
+        last_turn, _ = divide_unsigned(self.p.rows - 1 - (place.first_row - place.group), stride)
         last_row = place.first_row + last_turn * stride
 
         def step(carried: Any) -> Any:

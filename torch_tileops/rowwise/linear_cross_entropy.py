@@ -14,12 +14,11 @@ from torch import Tensor
 from ..runtime.dispatch import AUTOCAST_KEYS, fall_back
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Gradient, Op
+from ..runtime.operands import FLOATS, autocasts
 from ..runtime.plan import Decline, Plan, ceil_div
 from ..runtime.registry import define
-from . import cross_entropy, eager_losses
-from .common import autocasts, eager_gradients
-from .planner import FLOATS, RowCall
-from .tiling import ROUTES
+from . import ROUTES, cross_entropy, eager_losses
+from .common import RowCall, eager_gradients
 
 MIN_CHUNK, MAX_CHUNK = 1024, 4096
 """Tokens. Every chunk reads and writes the weight's float32 gradient, which on an H100 takes as

@@ -12,12 +12,11 @@ from torch import Tensor
 
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Gradient, Op
+from ..runtime.operands import FLOATS, autocasts
 from ..runtime.plan import Decline, Plan, float32_bits
 from ..runtime.registry import define
-from . import eager_norms
-from .common import autocasts, eager_gradients, servable
-from .planner import FLOATS, RowCall
-from .tiling import ROUTES
+from . import ROUTES, eager_norms
+from .common import RowCall, eager_gradients, servable
 
 DType = torch.dtype | None
 Shape = Sequence[int]

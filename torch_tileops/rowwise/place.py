@@ -4,19 +4,13 @@ from typing import Any
 
 from cutlass import Int32, Int64, Uint32, cute
 
-from ..primitives.arithmetic import minimum, select
+from ..primitives.arithmetic import divide_unsigned, minimum, select
 from ..primitives.control import replace_if
 from ..primitives.ptx import Value
 from .contract import INPUT, OUTPUT, Config, Operand, Params
 from .share import Cursor, Piece
 
 Cursors = dict[str, Cursor]
-
-
-def divide(a: Value, b: Value) -> tuple[Value, Value]:
-    """The quotient and the remainder of two `Int32` that are not negative."""
-    quotient = Int32(Uint32(a) // Uint32(b))
-    return quotient, a - quotient * b
 
 
 class Place:
@@ -26,10 +20,10 @@ class Place:
         self.thread, cta = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
         lanes, groups, _, splits, _ = p.layout
         self.group, self.lane = replace_if(
-            groups > 1, (Int32(0), self.thread), lambda _: divide(self.thread, lanes)
+            groups > 1, (Int32(0), self.thread), lambda _: divide_unsigned(self.thread, lanes)
         )
         self.team, self.part = replace_if(
-            splits > 1, (cta, Int32(0)), lambda _: divide(cta, splits)
+            splits > 1, (cta, Int32(0)), lambda _: divide_unsigned(cta, splits)
         )
         self.first_row = self.team * groups + self.group
         self.first_cursors = self.cursors(self.first_row)
@@ -52,7 +46,7 @@ class Place:
         def along_every_axis(_: Any) -> list[Value]:
             rest, indices = row, []
             for size in self.p.minor:
-                rest, index = divide(rest, size)
+                rest, index = divide_unsigned(rest, size)
                 indices.append(index)
             return [
                 sum(

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..runtime.geometry import Geometry, Target, contiguous_strides
+from ..runtime.operands import FLOATS
 from ..runtime.plan import (
     Buffer,
     Decline,
@@ -25,6 +26,7 @@ from .contract import (
     FINISH,
     FOLD,
     INPUT,
+    MAX_COUNT,
     OUTER_AXES,
     OUTPUT,
     SCALAR,
@@ -43,9 +45,6 @@ from .contract import (
 )
 from .totals import column_sums
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32)
-MAX_COUNT = 2**30
-"""Of rows, and of columns. Their numbers are 32-bit, with room for threads past the end."""
 STATE_BYTES = 16
 """The largest state of a formula's trait."""
 MIN_PEELED_ROW = 12

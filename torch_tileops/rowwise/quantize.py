@@ -7,8 +7,8 @@ from ..runtime.geometry import Geometry, Target
 from ..runtime.op import Op
 from ..runtime.plan import Decline, Plan, float32_bits
 from ..runtime.registry import define
-from .planner import RowCall
-from .tiling import ROUTES
+from . import ROUTES
+from .common import RowCall
 
 LIMITS = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
 """What a row's largest magnitude becomes."""

@@ -10,11 +10,11 @@ from torch import Tensor
 
 from ..runtime.geometry import Geometry, Target
 from ..runtime.op import Gradient, Op
+from ..runtime.operands import FLOATS
 from ..runtime.plan import Buffer, Decline, KernelSpec, Launch, Plan, buffer_address, ceil_div
 from ..runtime.registry import define
 from .common import widened
-from .contract import VECTOR_BYTES
-from .planner import FLOATS, MAX_COUNT
+from .contract import MAX_COUNT, VECTOR_BYTES
 
 BLOCK = 128
 HEADS_PER_THREAD = 2

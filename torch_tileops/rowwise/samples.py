@@ -7,9 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor, float32
 
+from ..runtime.operands import FLOATS
 from . import functions
 from .eager_losses import STATISTICS
-from .planner import FLOATS
 from .quantize import LIMITS
 
 DTYPES = FLOATS

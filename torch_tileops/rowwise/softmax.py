@@ -8,16 +8,16 @@ from torch import Tensor
 
 from ..runtime.geometry import Geometry, Target
 from ..runtime.op import Gradient, Op
+from ..runtime.operands import autocasts
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
-from .common import autocasts, servable
-from .planner import RowCall
-from .tiling import ROUTES
+from . import ROUTES
+from .common import RowCall, servable
 
 FORMULAS = {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
 
 
-def _along(target: Target, name: str, formula: str, x: Geometry, dim: int) -> RowCall | Decline:
+def _along(target: Target, name: str, formula: str, x: Geometry, dim: int) -> "RowCall | Decline":
     rank = len(x.shape) or 1
     if not -rank <= dim < rank:
         return Decline("the dimension is out of range")

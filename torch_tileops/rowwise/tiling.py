@@ -7,8 +7,6 @@ from ..runtime.geometry import Gpu
 from ..runtime.plan import Decline, ceil_div, ceil_power_of_two
 from .contract import MAX_THREADS, Layout, loop_threads
 
-ROUTES = ("resident", "cluster", "split")
-
 TILES = (2, 4, 8)
 """Vectors per thread. With one, indexing costs 10% or more. Column sums may also take three."""
 USUAL_TILE = 4

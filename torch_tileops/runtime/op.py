@@ -112,9 +112,20 @@ class Override(Op):
         return find_overload(torch.ops.aten, self.overload_name)
 
 
-def deferred(module: str, name: str, *leading: Any) -> Callable[..., Any]:
-    """`module.name(*leading, ...)`. Planners are a third of the package, and slow its import."""
-    return lambda *args: getattr(importlib.import_module(module), name)(*leading, *args)
+class Deferred:
+    """Stands for a module's functions, and imports it when one of them is first called.
+
+    Planners are a third of the package, and would add that much to the time of its import.
+    """
+
+    def __init__(self, package: str, module: str) -> None:
+        self._module = f"{package}.{module}"
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def function(*args: Any, **kwargs: Any) -> Any:
+            return getattr(importlib.import_module(self._module), name)(*args, **kwargs)
+
+        return function
 
 
 def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
