@@ -16,7 +16,8 @@ def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Cal
     """A named route turns an aligned call into a peeled or a strided one, so most are aligned."""
     dense, sliced = make(256, 256), make(256, 512)[:, :256]
     broadcast = [make(*shape).expand(256, 256) for shape in ((), (256, 1))]
-    transposed = [make(*shape).t() for shape in ((256, 256), (255, 257), (256, 16), (255, 17))]
+    shapes = (256, 256), (1023, 1025), (255, 257), (256, 16), (255, 17)
+    transposed = [make(*shape).t() for shape in shapes]
     for x in (dense, sliced, make(256, 512)[:, ::2], *broadcast, *transposed):
         yield partial(functions.clone, x, memory_format=torch.contiguous_format)
         for other in dict.fromkeys((dtype, *FLOATS)):
