@@ -6,11 +6,7 @@ import subprocess
 import sys
 import zipfile
 
-import pytest
-
 from support import ROOT
-
-pytestmark = pytest.mark.network
 
 SHIPPED = ("pyproject.toml", "setup.py", "README.md", "csrc", "torch_tileops")
 
@@ -20,8 +16,9 @@ def test_an_installed_wheel_runs_the_demo_and_builds_its_launcher(tmp_path):
     source.mkdir()
     for name in SHIPPED:
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
-    subprocess.run([sys.executable, "-m", "build", source], check=True, capture_output=True)
-    (wheel,) = source.glob("dist/*-py3-none-any.whl")
+    build = [sys.executable, "-m", "build", "--no-isolation", source]
+    subprocess.run(build, check=True, capture_output=True)
+    (wheel,) = source.glob("dist/*.whl")
     zipfile.ZipFile(wheel).extractall(site)
 
     def output_of(*arguments):
@@ -31,6 +28,9 @@ def test_an_installed_wheel_runs_the_demo_and_builds_its_launcher(tmp_path):
     where = "from torch_tileops.runtime import build; print(build._sources())"
     assert output_of("-c", where).strip() == str(site / "torch_tileops" / "csrc")
     assert "correct" in output_of("-m", "torch_tileops", "demo")
+    (shipped,) = site.glob("torch_tileops/launcher-*.so")
+    assert f"launcher  {shipped}" in output_of("-m", "torch_tileops", "doctor")
+    shipped.unlink()  # As after an isolated build, or an upgrade of PyTorch.
     assert f"launcher  {tmp_path}/cache/launcher-" in output_of("-m", "torch_tileops", "doctor")
     (entry_points,) = site.glob("*.dist-info/entry_points.txt")
     assert "tileops = torch_tileops:backend" in entry_points.read_text()

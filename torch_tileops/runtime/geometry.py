@@ -49,7 +49,6 @@ class Gpu(NamedTuple):
     threads_per_sm: int
     shared_bytes: int
     """The most shared memory that one CTA can have."""
-    l2_bytes: int
 
     @property
     def threads(self) -> int:
@@ -70,14 +69,14 @@ class Target(NamedTuple):
     """One of the op's own routes, or None to let the planner choose."""
 
 
-KIB, MIB = 2**10, 2**20
+KIB = 2**10
 TYPICAL_GPUS = {
-    80: Gpu(80, 108, 2048, 163 * KIB, 40 * MIB),  # A100
-    86: Gpu(86, 84, 1536, 99 * KIB, 6 * MIB),  # A40
-    89: Gpu(89, 142, 1536, 99 * KIB, 96 * MIB),  # L40S
-    90: Gpu(90, 132, 2048, 227 * KIB, 50 * MIB),  # H100
-    100: Gpu(100, 148, 2048, 227 * KIB, 126 * MIB),  # B200
-    120: Gpu(120, 170, 1536, 99 * KIB, 96 * MIB),  # RTX 5090
+    80: Gpu(80, 108, 2048, 163 * KIB),  # A100
+    86: Gpu(86, 84, 1536, 99 * KIB),  # A40
+    89: Gpu(89, 142, 1536, 99 * KIB),  # L40S
+    90: Gpu(90, 132, 2048, 227 * KIB),  # H100
+    100: Gpu(100, 148, 2048, 227 * KIB),  # B200
+    120: Gpu(120, 170, 1536, 99 * KIB),  # RTX 5090
 }
 
 
@@ -98,7 +97,6 @@ def installed_gpu(index: int) -> Gpu:
         card.multi_processor_count,
         card.max_threads_per_multi_processor,
         card.shared_memory_per_block_optin,
-        card.L2_cache_size,
     )
 
 

@@ -1,6 +1,7 @@
 """A patched model under PEFT, `Trainer`, `torch.compile`, DDP and FSDP2."""
 
 import copy
+import os
 
 import peft
 import pytest
@@ -128,7 +129,12 @@ def test_every_parameter_gets_its_gradient_under_ddp_and_fsdp2(tmp_path):
 @pytest.mark.network
 def test_distilgpt2_gives_the_logits_and_the_loss_of_the_original():
     name = "distilbert/distilgpt2"
-    model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+    except OSError as error:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip(f"the model cannot be downloaded: {error}")
     text = "A patched model has to say what the original said, word for word."
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     with torch.no_grad():
