@@ -25,13 +25,13 @@ fuzz: $(SETUP)
 	PYTHONPATH=.:test:$$PYTHONPATH $(PYTHON) -m fuzz $(ARGS)
 
 # Without the caching allocator, every tensor ends where the sanitizer thinks it does. CuTeDSL
-# probes the driver with calls that fail, and the sanitizer undercounts our barriers.
+# probes the driver with calls that fail, which are no errors of ours.
 TOOLS ?= memcheck racecheck synccheck
 sanitize: $(SETUP)
 	for tool in $(TOOLS); do \
 	  PYTORCH_NO_CUDA_MEMORY_CACHING=1 PYTHONPATH=.:test:$$PYTHONPATH compute-sanitizer --tool $$tool \
 	    --error-exitcode 1 --target-processes all --kernel-name kns=tileops_ \
-	    --report-api-errors no --num-cuda-barriers 64 \
+	    --report-api-errors no \
 	    $(PYTHON) -m fuzz --sanitizer --cases 5000 $(ARGS) || exit; \
 	done
 

@@ -1,5 +1,6 @@
 """Streams, graphs, threads and memory, on a reduction in one launch and on one in two."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -81,6 +82,7 @@ def test_a_tensor_on_another_device_is_served_there(x):
 
 
 def test_plans_keep_no_memory(x):
+    gc.collect()  # What earlier tests left behind must not be freed halfway through.
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
     for start in range(200):
