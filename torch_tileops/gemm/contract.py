@@ -152,6 +152,11 @@ def wmma_tile_shape(config: Config, operand: int) -> tuple[int, int]:
     return (rows, depth) if config.k_major[operand] else (depth, rows)
 
 
+def wmma_pitch(config: Config, operand: int) -> int:
+    """The elements from one of those lines to the next."""
+    return wmma_tile_shape(config, operand)[1] + WMMA_PADDING
+
+
 def wmma_shared_bytes(tile: Tile, stages: int) -> int:
     """Enough for any layout."""
     depth = tile[2]

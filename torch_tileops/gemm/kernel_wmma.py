@@ -16,12 +16,11 @@ from ..primitives.wmma import SIDE, Fragment
 from ..runtime.compiler import Program
 from . import steps, wmma_streams
 from .contract import (
-    WMMA_PADDING,
     Config,
     Operand,
     Sink,
     WmmaParams,
-    wmma_tile_shape,
+    wmma_pitch,
     wmma_warps,
 )
 
@@ -108,7 +107,7 @@ def _load_fragments(
     """A warp's fragments of A and of B, for the `index`-th 16 steps of K in a stage."""
     both = []
     for operand, load in enumerate((wmma.load_a, wmma.load_b)):
-        pitch = wmma_tile_shape(config, operand)[1] + WMMA_PADDING
+        pitch = wmma_pitch(config, operand)
         row_stride, k_stride = (pitch, 1) if config.k_major[operand] else (1, pitch)
         first = ring + (stage * wmma_streams.stage_elements(config) + corner[operand] * row_stride)
         first += operand * wmma_streams.tile_elements(config, 0) + index * SIDE * k_stride

@@ -22,9 +22,9 @@ from ..primitives.ptx import Value, address_of
 from .contract import (
     ITEMSIZE,
     VECTOR,
-    WMMA_PADDING,
     Config,
     Operand,
+    wmma_pitch,
     wmma_tile_shape,
     wmma_warps,
 )
@@ -51,8 +51,7 @@ class Stream(NamedTuple):
 
 
 def tile_elements(config: Config, operand: int) -> int:
-    lines, length = wmma_tile_shape(config, operand)
-    return lines * (length + WMMA_PADDING)
+    return wmma_tile_shape(config, operand)[0] * wmma_pitch(config, operand)
 
 
 def stage_elements(config: Config) -> int:
@@ -60,7 +59,7 @@ def stage_elements(config: Config) -> int:
 
 
 def _line_pitch(config: Config, operand: int) -> int:
-    return (wmma_tile_shape(config, operand)[1] + WMMA_PADDING) * ITEMSIZE
+    return wmma_pitch(config, operand) * ITEMSIZE
 
 
 def _own_lines(config: Config, operand: int) -> range:
@@ -82,7 +81,8 @@ def stream_of(
         row, row_stride, k, k_stride = row + place, Int64(1), line, x.line_stride
     source = x.address + (batch * x.batch_stride + row * row_stride + k * k_stride) * ITEMSIZE
     shift = Int32(source) & (VECTOR_BYTES - 1) if config.variant == "shifted" else Int32(0)
-    target = ring + (operand * tile_elements(config, 0) + line * (length + WMMA_PADDING) + place)
+    tile = operand * tile_elements(config, 0)
+    target = ring + (tile + line * wmma_pitch(config, operand) + place)
     return Stream(
         source=source - shift,
         shift=shift,
