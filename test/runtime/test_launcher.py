@@ -1,6 +1,13 @@
 """The C++ launcher, against a driver that records."""
 
+import struct
+
+import pytest
+
 from support import output_of
+from torch_tileops.runtime import wire
+from torch_tileops.runtime.kernels import Kernel
+from torch_tileops.runtime.plan import KernelSpec, Launch, Plan
 
 COUNT_PLANS = """
         from torch_tileops.runtime import dispatch
@@ -136,3 +143,17 @@ def test_a_failed_launch_raises_the_drivers_error(recorded):
             tileops.sum(torch.empty(4, 64), 1)
     """
     output_of(recorded(code))
+
+
+def test_a_number_that_a_kernel_cannot_take_is_not_cut_short():
+    kernel = Kernel(1, struct.Struct("iq"), 0, False)
+
+    def encode(*params):
+        launch = Launch(KernelSpec("any", "", ()), 1, 32, params)
+        return wire.encode(Plan("flat", (), (launch,)), [kernel])
+
+    assert {-(2**31), 2**40} <= set(encode(-(2**31), (2**40,)))
+    with pytest.raises(OverflowError, match="32-bit"):
+        encode(2**31, 0)
+    with pytest.raises(TypeError, match="takes 2 parameters"):
+        encode(0)

@@ -47,13 +47,14 @@ def _memory(p: Problem) -> float:
     return read / READ_RATE + p.batch * p.m * p.n * p.out_dtype.itemsize / WRITE_RATE
 
 
-def _merge(p: Problem, splits: int) -> float:
-    return MERGE + 4 * p.batch * p.m * p.n * splits * MERGE_PER_BYTE if splits > 1 else 0
+def _merge_per_split(p: Problem) -> float:
+    return 4 * p.batch * p.m * p.n * MERGE_PER_BYTE
 
 
 def wgmma_model(gpu: Gpu, p: Problem) -> Callable[[Tile, int, int, int], float]:
     """`estimate(tile, width, splits, items)`, with the work that all tilings share done once."""
     memory, sms, m, k, a_is_k_major = _memory(p) ** 3, gpu.sms, p.m, p.k, p.a.k_major
+    per_split = _merge_per_split(p)
     a_line = LINE_LOAD * (STRADDLE_PENALTY if p.a.line_stride % BOX else 1)
     b_line = LINE_LOAD * (STRADDLE_PENALTY if p.b.line_stride % BOX else 1)
 
@@ -61,12 +62,13 @@ def wgmma_model(gpu: Gpu, p: Problem) -> Callable[[Tile, int, int, int], float]:
         rows, columns, depth = tile
         height = rows if rows < m else m
         loads = a_line * (height if a_is_k_major else rows) + b_line * width
-        step = max(TENSOR_STEP * rows * columns, LEAST_STEP, loads * items / max(items, sms))
+        loads = loads * items / sms if items < sms else loads
+        step = max(TENSOR_STEP * rows * columns, LEAST_STEP, loads)
         stage = step * depth / BOX + BARRIER_STEP
         item = ceil_div(k, depth * splits) * stage + STORE * height * width
         # The slower of the two limits counts, and the other a little if it is close.
         time = LAUNCH + math.cbrt((ceil_div(items, sms) * item) ** 3 + memory)
-        return time + _merge(p, splits) if splits > 1 else time
+        return time + MERGE + splits * per_split if splits > 1 else time
 
     return estimate
 
@@ -79,7 +81,8 @@ def wmma(gpu: Gpu, p: Problem, step: float, depth: int, items: int, splits: int)
             slowdown = WMMA_UNSPLIT_FACTOR
         elif p.a.k_major and p.b.k_major:
             memory *= 1 + SECTOR / depth
-    return LAUNCH + slowdown * max(busiest, memory) + _merge(p, splits)
+    time = LAUNCH + slowdown * max(busiest, memory)
+    return time + MERGE + splits * _merge_per_split(p) if splits > 1 else time
 
 
 def repack(x: Matrix) -> float:

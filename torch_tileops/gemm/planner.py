@@ -72,13 +72,13 @@ def _choose(target: Target, p: Problem) -> Choice | Decline:
     if max(p.m, p.n, p.k) > MAX_SIDE:
         return Decline("a dimension does not fit 31 bits")
     if target.force or (gpu.arch == HOPPER and _is_decoding(p)):
-        return min(_choices(gpu, target.route, p))
+        return _fastest(gpu, target.route, p)
     # Eager copies scattered rows too, so only their length can make them odd.
     is_even = p.b.is_aligned and (p.k % VECTOR == 0 if p.a.scattered else p.a.is_aligned)
     # A product with a vector has kernels of its own in cuBLAS, which do not mind odd sizes.
     if (is_even and p.pitch % VECTOR == 0) or min(p.m, p.n) == 1:
         return CUBLAS_WINS
-    choice = min(_choices(gpu, target.route, p))
+    choice = _fastest(gpu, target.route, p)
     margin = MARGIN if gpu.arch == HOPPER else UNMEASURED_MARGIN
     return choice if choice.microseconds <= margin * costs.cublas_at_best(p) else CUBLAS_WINS
 
@@ -96,22 +96,25 @@ def _is_decoding(p: Problem) -> bool:
     )
 
 
-def _choices(gpu: Gpu, route: str | None, p: Problem) -> list[Choice]:
-    """The fastest way to read the operands in place, and the fastest with them aligned."""
-    found, repacks = [], not p.is_aligned
-    if repacks and route in (None, "wmma") and p.a.element_stride == p.b.element_stride == 1:
+def _fastest(gpu: Gpu, route: str | None, p: Problem) -> Choice:
+    """Operands that are not aligned are either repacked, or read in place by WMMA."""
+    if p.is_aligned:
+        route, tiles = _for_aligned(gpu, route, p)
+        return Choice(tiles.microseconds, route, tiles, False)
+    name, tiles = _for_aligned(gpu, route, p._replace(a=_packed(p.a), b=_packed(p.b)))
+    best = Choice(costs.repack(p.a) + costs.repack(p.b) + tiles.microseconds, name, tiles, True)
+    if route in (None, "wmma") and p.a.element_stride == p.b.element_stride == 1:
         tiles = min(tiling.wmma_options(gpu, p))
-        found.append(Choice(tiles.microseconds, "wmma", tiles, False))
-    copying = costs.repack(p.a) + costs.repack(p.b) if repacks else 0
-    if repacks:
-        p = p._replace(a=_packed(p.a), b=_packed(p.b))
-    if gpu.arch == HOPPER and route != "wmma" and p.k:
-        tiles = min(tiling.wgmma_options(gpu, p, may_split=route != "wgmma"))
-        is_skinny = p.m <= tiling.SKINNY_ROWS or tiles.splits > 1
-        route = route or ("skinny" if is_skinny else "wgmma")
-    else:
-        route, tiles = "wmma", min(tiling.wmma_options(gpu, p))
-    return [*found, Choice(copying + tiles.microseconds, route, tiles, repacks)]
+        best = min(best, Choice(tiles.microseconds, "wmma", tiles, False))
+    return best
+
+
+def _for_aligned(gpu: Gpu, route: str | None, p: Problem) -> tuple[str, Tiling]:
+    if gpu.arch != HOPPER or route == "wmma" or not p.k:
+        return "wmma", min(tiling.wmma_options(gpu, p))
+    tiles = tiling.fastest_wgmma(gpu, p, may_split=route != "wgmma")
+    is_skinny = p.m <= tiling.SKINNY_ROWS or tiles.splits > 1
+    return route or ("skinny" if is_skinny else "wgmma"), tiles
 
 
 def _packed(x: Matrix) -> Matrix:

@@ -25,6 +25,7 @@ WGMMA_TILES = (
     (64, 32, 256),
 )
 """The widths from 192 up fill the last wave. Small tiles are deep, to pay for fewer barriers."""
+LOW_WGMMA_TILES = tuple(tile for tile in WGMMA_TILES if tile[0] == 64)
 
 
 class WmmaShape(NamedTuple):
@@ -55,24 +56,26 @@ class Tiling(NamedTuple):
     """Of the WMMA kernel. WGMMA's follow from the rest."""
 
 
-def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
+def fastest_wgmma(gpu: Gpu, p: Problem, may_split: bool) -> Tiling:
     found, m, n, sms, b_is_k_major = [], p.m, p.n, gpu.sms, p.b.k_major
     estimate, too_wide = costs.wgmma_model(gpu, p), 2 * max(n, 64)
-    for tile in WGMMA_TILES:
+    for tile in WGMMA_TILES if m > 64 else LOW_WGMMA_TILES:
         rows, columns, depth = tile
         # An MN-major tile that starts inside a cache line loads at half the rate.
-        if rows > 64 >= m or columns >= too_wide or (columns % BOX and not b_is_k_major):
+        if columns >= too_wide or (columns % BOX and not b_is_k_major):
             continue
         down, across = p.batch * ceil_div(m, rows), ceil_div(n, columns)
         most = min(sms // (down * across), ceil_div(p.k, depth)) if may_split else 1
         for splits in (1, most) if most > 1 else (1,):
-            waves, width = ceil_div(down * across * splits, sms), columns
+            width, stacked = columns, down * splits
             if b_is_k_major and (m <= SKINNY_ROWS or across == 1):
-                vectors = ceil_div(n, waves * sms // (down * splits) * VECTOR)
-                width = min(max(vectors * VECTOR, MIN_WIDTH), n)
-            items = down * ceil_div(n, width) * splits
-            found.append(Tiling(estimate(tile, width, splits, items), tile, width, splits))
-    return found
+                waves = ceil_div(stacked * across, sms)
+                width = VECTOR * ceil_div(n, waves * sms // stacked * VECTOR)
+                width = MIN_WIDTH if width < MIN_WIDTH else width
+                width = n if n < width else width
+            time = estimate(tile, width, splits, stacked * ceil_div(n, width))
+            found.append((time, tile, width, splits))
+    return Tiling(*min(found))
 
 
 def wmma_options(gpu: Gpu, p: Problem) -> list[Tiling]:

@@ -6,6 +6,7 @@ import functools
 import gc
 import importlib
 import json
+import struct
 import threading
 import warnings
 from collections.abc import Iterator
@@ -33,7 +34,8 @@ class Kernel(NamedTuple):
     """A binary that is loaded on one device."""
 
     handle: int
-    param_bytes: list[int]
+    params: struct.Struct
+    """A field for each parameter, of 32 bits or of 64."""
     shared_bytes: int
     overlaps: bool
     """It waits for the kernel ahead of it by itself, so it may be started early."""
@@ -121,7 +123,8 @@ def load(compiled: Binary, gpu: Gpu, device: int) -> Kernel:
         ctypes.addressof(image), compiled.symbol, device, gpu.shared_bytes, gpu.max_cluster > 8
     )
     overlaps = "griddepcontrol.wait" in compiled.ptx
-    return Kernel(handle, compiled.param_bytes, compiled.shared_bytes, overlaps)
+    params = struct.Struct("".join("i" if size < 8 else "q" for size in compiled.param_bytes))
+    return Kernel(handle, params, compiled.shared_bytes, overlaps)
 
 
 @functools.cache

@@ -1,6 +1,7 @@
 """Writes a plan as the list of integers that `csrc/plan.h` reads."""
 
 import functools
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,11 +54,12 @@ def _encode_launch(launch: Launch, kernel: Kernel) -> list[int]:
     references: list[int] = []
     views: list[list[int]] = []
     _sort_params(params, constants, references, views)
-    if len(constants) != len(kernel.param_bytes):
-        raise TypeError(f"{spec.name} takes {len(kernel.param_bytes)} parameters")
-    for param, size in zip(constants, kernel.param_bytes, strict=True):
-        if size < 8 and not -(2**31) <= param < 2**31:
-            raise OverflowError(f"{param} does not fit a 32-bit kernel parameter")
+    if len(constants) != len(kernel.params.format):
+        raise TypeError(f"{spec.name} takes {len(kernel.params.format)} parameters")
+    try:
+        kernel.params.pack(*constants)
+    except struct.error:
+        raise OverflowError("a size or a stride does not fit a 32-bit kernel parameter") from None
 
     words = [kernel.handle, grid, block, cluster, kernel.shared_bytes + shared_bytes]
     words += [kernel.overlaps, len(constants), *constants]
@@ -86,11 +88,10 @@ def _sort_params(
 
 
 def _encode_view(position: int, view: TensorMap) -> list[int]:
-    words = [position, view.base.source, view.base.index, view.base.offset]
-    words += (TENSOR_MAP_TYPES[view.itemsize], TENSOR_MAP_SWIZZLES[view.swizzle])
-    for values in (view.sizes, view.strides, view.box):
-        words += (len(values), *values)
-    return words
+    base, sizes, strides, box = view.base, view.sizes, view.strides, view.box
+    kind, swizzle = TENSOR_MAP_TYPES[view.itemsize], TENSOR_MAP_SWIZZLES[view.swizzle]
+    words = [position, base.source, base.index, base.offset, kind, swizzle]
+    return [*words, len(sizes), *sizes, len(strides), *strides, len(box), *box]
 
 
 @functools.cache
