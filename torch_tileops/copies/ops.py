@@ -120,6 +120,7 @@ define(
         planner.plan_copy,
         ROUTES,
         reference=_copy_reference,
+        takes_cpu_scalars=True,
     )
 )
 

@@ -62,6 +62,7 @@ def _define_backward(results: int) -> None:
             reference=lambda tensors, numbers, _, text: reference(parse(text), tensors + numbers),
             decomposition=_decompose,
             run_time=("numbers",),
+            takes_cpu_scalars=True,
         )
     )
 

@@ -54,8 +54,9 @@ def declare(
     if "aten" not in options:
         options.setdefault("reference", lambda *args: reference(*call(*args)))
     CALLS[overload_name] = call
-    options |= {"gradient": gradient_of(label, call) if differentiable else None}
-    return define(Op(schema, partial(_plan, label, call), ROUTES, run_time=run_time, **options))
+    options["gradient"] = gradient_of(label, call) if differentiable else None
+    options |= {"run_time": run_time, "takes_cpu_scalars": True}
+    return define(Op(schema, partial(_plan, label, call), ROUTES, **options))
 
 
 def _plan(name: str, call: Callable[..., Call], target: Target, *args: Any) -> Plan | Decline:

@@ -10,7 +10,7 @@ import torch
 from ..runtime.dims import coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.operands import HALVES
-from ..runtime.plan import DIFFERENT_DEVICES, Decline, Plan
+from ..runtime.plan import Decline, Plan
 from .planner import plan_products
 from .problem import Addend, Matrix, Problem, matrix_of
 from .tiling import SKINNY_ROWS
@@ -18,28 +18,30 @@ from .tiling import SKINNY_ROWS
 MISMATCH = Decline("the shapes do not fit together")
 
 Answer = Plan | Decline
-Tensor = Geometry | Scalar
-"""A 0-d CPU tensor reaches a planner as a `Scalar`."""
 DType = torch.dtype | None
 Out = Geometry | None
 """Given one, the plan writes to it and has no outputs of its own."""
 
 
-def mm(target: Target, a: Tensor, b: Tensor, out_dtype: DType = None, out: Out = None) -> Answer:
+def mm(
+    target: Target, a: Geometry, b: Geometry, out_dtype: DType = None, out: Out = None
+) -> Answer:
     problem = _product("mm", 2, a, b, out_dtype, out)
     return problem if isinstance(problem, Decline) else plan_products(target, problem)
 
 
-def bmm(target: Target, a: Tensor, b: Tensor, out_dtype: DType = None, out: Out = None) -> Answer:
+def bmm(
+    target: Target, a: Geometry, b: Geometry, out_dtype: DType = None, out: Out = None
+) -> Answer:
     problem = _product("bmm", 3, a, b, out_dtype, out)
     return problem if isinstance(problem, Decline) else plan_products(target, problem)
 
 
 def addmm(
     target: Target,
-    c: Tensor,
-    a: Tensor,
-    b: Tensor,
+    c: Geometry,
+    a: Geometry,
+    b: Geometry,
     out_dtype: DType,
     beta: Scalar,
     alpha: Scalar,
@@ -51,10 +53,8 @@ def addmm(
     return _plan_with_addend(target, problem, c, alpha, beta)
 
 
-def linear(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None) -> Answer:
-    if isinstance(x, Scalar) or isinstance(weight, Scalar) or not x.shape:
-        return MISMATCH
-    if len(weight.shape) not in (1, 2) or weight.shape[-1] != x.shape[-1]:
+def linear(target: Target, x: Geometry, weight: Geometry, bias: Geometry | None) -> Answer:
+    if not x.shape or len(weight.shape) not in (1, 2) or weight.shape[-1] != x.shape[-1]:
         return MISMATCH
     if refusal := _check_dtypes(x, weight, None):
         return refusal
@@ -72,7 +72,7 @@ def linear(target: Target, x: Tensor, weight: Tensor, bias: Tensor | None) -> An
     if bias is None:
         return plan_products(target, problem)
     most = 2 if len(x.shape) == 2 else 1
-    if isinstance(bias, Geometry) and (len(weight.shape) == 1 or len(bias.shape) > most):
+    if len(weight.shape) == 1 or len(bias.shape) > most:
         return Decline("a bias is served if it is a vector and the weight is a matrix")
     return _plan_with_addend(target, problem, bias, None, None)
 
@@ -89,9 +89,9 @@ def linear_backward(target: Target, grad: Geometry, x: Geometry, weight: Geometr
 
 
 def _product(
-    name: str, dims: int, a: Tensor, b: Tensor, out_dtype: DType, out: Out
+    name: str, dims: int, a: Geometry, b: Geometry, out_dtype: DType, out: Out
 ) -> Problem | Decline:
-    if isinstance(a, Scalar) or isinstance(b, Scalar) or not len(a.shape) == len(b.shape) == dims:
+    if not len(a.shape) == len(b.shape) == dims:
         return MISMATCH
     (batch, m, k), (b_batch, b_k, n) = (1, *a.shape)[-3:], (1, *b.shape)[-3:]
     if (batch, k) != (b_batch, b_k):
@@ -122,10 +122,8 @@ def _check_dtypes(a: Geometry, b: Geometry, out_dtype: DType) -> Decline | None:
 
 
 def _plan_with_addend(
-    target: Target, problem: Problem, c: Tensor, alpha: Scalar | None, beta: Scalar | None
+    target: Target, problem: Problem, c: Geometry, alpha: Scalar | None, beta: Scalar | None
 ) -> Answer:
-    if isinstance(c, Scalar):
-        return DIFFERENT_DEVICES
     if c.dtype not in (problem.dtype, problem.out_dtype):
         return Decline("the added tensor has neither the operands' dtype nor the result's")
     rows, columns = (1, 1, *c.shape)[-2:]

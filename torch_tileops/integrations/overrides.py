@@ -34,7 +34,12 @@ def _serve(aten: str, like: str, planner: Callable[..., Answer] | None, *names: 
     schema = str(find_overload(torch.ops.aten, aten)._schema).removeprefix("aten::")
     name = op.name.strip("_")
     OVERRIDES[aten] = Override(
-        schema, planner or op.planner, op.routes, run_time=op.run_time, public_name=name
+        schema,
+        planner or op.planner,
+        op.routes,
+        run_time=op.run_time,
+        takes_cpu_scalars=op.takes_cpu_scalars,
+        public_name=name,
     )
     for choice in (name, *names):
         CHOICES[choice].add(aten)

@@ -95,17 +95,12 @@ class RowCall:
             return found
         return Plan(found[0], tuple(self.buffers[:results]), found[1], (*self.buffers[results:],))
 
-    def _accepts(self, name: str, x: Any, shape: Sizes) -> bool:
-        if isinstance(x, Geometry) and x.shape == shape and x.dtype in FLOATS:
-            return True
-        if not isinstance(x, Geometry):
-            fault = "is on the CPU"
-        elif x.shape != shape:
-            fault = f"has the shape {list(x.shape)}, not {list(shape)}"
-        else:
-            fault = f"is {x.dtype}, not float16, bfloat16 or float32"
-        self._refuse(name, fault)
-        return False
+    def _accepts(self, name: str, x: Geometry, shape: Sizes) -> bool:
+        if x.shape != shape:
+            self._refuse(name, f"has the shape {list(x.shape)}, not {list(shape)}")
+        elif x.dtype not in FLOATS:
+            self._refuse(name, f"is {x.dtype}, not float16, bfloat16 or float32")
+        return self.decline is None
 
     def _refuse(self, name: str, fault: str) -> None:
         self.decline = Decline(f"{ARGUMENTS.get(name, name)} {fault}")

@@ -14,7 +14,7 @@ from torch import Tensor
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Deferred, Gradient, Op
 from ..runtime.operands import FLOATS, float32_under_autocast
-from ..runtime.plan import DIFFERENT_DEVICES, Decline, Plan
+from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
 from . import ROUTES, eager_losses
 from .call import RowCall
@@ -84,8 +84,6 @@ def plan_forward(
     softcap: float | None,
     out_dtype: DType,
 ) -> Plan | Decline:
-    if not all(isinstance(tensor, Geometry) for tensor in (x, classes, weight or x)):
-        return DIFFERENT_DEVICES
     options = size_average, ignore_index, reduce, reduction, smoothing, softcap, out_dtype
     if decline := forward_objection(x, classes, weight, *options):
         return decline
@@ -136,8 +134,6 @@ def plan_backward(
     smoothing: float,
     softcap: float | None,
 ) -> Plan | Decline:
-    if not all(isinstance(tensor, Geometry) for tensor in (x, grad, classes, total or x)):
-        return DIFFERENT_DEVICES
     if decline := objection(x, classes, weight, "sum", smoothing, softcap):
         return decline
     fits = statistics.shape == (len(STATISTICS), *classes.shape) and grad.shape in (

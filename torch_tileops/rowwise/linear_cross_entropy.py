@@ -15,7 +15,7 @@ from ..runtime.dispatch import AUTOCAST_KEYS, fall_back
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Gradient, Op
 from ..runtime.operands import FLOATS, autocasts
-from ..runtime.plan import DIFFERENT_DEVICES, Decline, Plan, ceil_div
+from ..runtime.plan import Decline, Plan, ceil_div
 from ..runtime.registry import define
 from . import ROUTES, cross_entropy, eager_losses
 from .call import RowCall
@@ -75,8 +75,6 @@ def _objection(
 def _plan(target: Target, *args: Any) -> Plan | Decline:
     """For `explain`: the launches that turn one chunk's logits into losses."""
     x, linear_weight, classes, _, weight, _, _, smoothing, softcap, _ = args[:10]
-    if any(isinstance(tensor, Scalar) for tensor in args[:5]):
-        return DIFFERENT_DEVICES
     if decline := _objection(*args[:10]):
         return decline
     if classes.shape:
@@ -214,8 +212,8 @@ def _chunked_fake(x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any) 
 def _plan_rescale(
     target: Target, x: Geometry, factor: Geometry, dtype: torch.dtype
 ) -> Plan | Decline:
-    if not isinstance(factor, Geometry) or factor.shape or factor.dtype != torch.float32:
-        return Decline("the factor is not one float32 on the GPU")
+    if factor.shape or factor.dtype != torch.float32:
+        return Decline("the factor is not one float32")
     if dtype not in FLOATS:
         return Decline(f"the result is {dtype}, not float16, bfloat16 or float32")
     call = RowCall("rescale", "Rescale", x.shape, max(len(x.shape) - 1, 0), len(x.shape))

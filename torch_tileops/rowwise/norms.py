@@ -13,7 +13,7 @@ from torch import Tensor
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Gradient, Op
 from ..runtime.operands import FLOATS, autocasts
-from ..runtime.plan import DIFFERENT_DEVICES, Decline, Plan
+from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
 from . import ROUTES, eager_norms
 from .call import RowCall
@@ -41,8 +41,6 @@ def plan_forward(
     statistics: bool,
 ) -> Plan | Decline:
     """The results are y, with a residual the sum, and with `statistics` a mean and rstd."""
-    if isinstance(x, Scalar):
-        return DIFFERENT_DEVICES
     rank, centred = len(x.shape), name == "layer_norm"
     first = rank - len(shape)
     if not shape or first < 0 or x.shape[first:] != tuple(shape):
@@ -59,9 +57,7 @@ def plan_forward(
     call.read("residual", residual)
     _read_weight(call, weight, weight_offset)
     call.read_columns("bias", bias)
-    dtype = (
-        torch.promote_types(x.dtype, residual.dtype) if isinstance(residual, Geometry) else x.dtype
-    )
+    dtype = torch.promote_types(x.dtype, residual.dtype) if residual else x.dtype
     call.write("y", out_dtype or dtype)
     if residual:
         call.write("sum", dtype)
@@ -126,7 +122,7 @@ def _plan_rms(statistics: bool, target: Target, x: Geometry, *args: Any) -> Plan
 
 def _plan_add_rms(statistics: bool, target: Target, x: Geometry, *args: Any) -> Plan | Decline:
     residual, weight, eps, offset, out_dtype = args
-    shape = x.shape[-1:] if isinstance(x, Geometry) else ()
+    shape = x.shape[-1:]
     return plan_forward(
         "add_rms_norm", target, x, shape, eps, weight, None, residual, offset, out_dtype, statistics
     )

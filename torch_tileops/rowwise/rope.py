@@ -90,8 +90,8 @@ def _result(x: Geometry) -> Buffer:
 def _plan(
     transposed: bool, target: Target, q: Geometry, k: Geometry, cos: Geometry, sin: Geometry
 ) -> Plan | Decline:
-    if not all(isinstance(x, Geometry) and x.dtype in FLOATS for x in (q, k, cos, sin)):
-        return Decline("the tensors are not all float16, bfloat16 or float32 on one GPU")
+    if not all(x.dtype in FLOATS for x in (q, k, cos, sin)):
+        return Decline("the tensors are not all float16, bfloat16 or float32")
     if reason := _mismatch(q, k, cos, sin):
         return Decline(reason)
     if q.dtype != k.dtype or cos.dtype != sin.dtype:

@@ -11,7 +11,7 @@ from . import counters, geometry, kernels, launcher, modes, wire
 from .geometry import Geometry, Gpu, Target
 from .modes import Declined, Mode, log
 from .op import Op
-from .plan import DIFFERENT_DEVICES, Decline, Plan
+from .plan import Decline, Plan
 
 OLDEST_ARCH = 80
 AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA).add(
@@ -40,8 +40,10 @@ def _plan(
     for tensor in tensors:
         if tensor.layout is not torch.strided or tensor.is_nested:
             return Decline("only dense, strided tensors are served")
-        if tensor.device != device and not (tensor.is_cpu and tensor.dim() == 0):
-            return DIFFERENT_DEVICES
+        if tensor.device != device and not (
+            op.takes_cpu_scalars and tensor.is_cpu and tensor.dim() == 0
+        ):
+            return Decline("the tensors are on different devices")
     if gpu is None:
         if device.type.upper() != (launcher.backend or "CUDA"):
             return Decline(f"the tensors are on {device}, and kernels run on CUDA devices")

@@ -46,6 +46,8 @@ class Op:
     """For an op that a compiler should fuse: the op in terms of ATen's, and of our fast ones."""
     steps: Callable[..., Any] | None = None
     """For an op that is a loop over other ops: runs in place of a plan, unseen by tracing."""
+    takes_cpu_scalars: bool = False
+    """A 0-d CPU tensor reaches the planner as a `Scalar`. Otherwise it has the call declined."""
 
     @functools.cached_property
     def overload_name(self) -> str:
@@ -123,9 +125,13 @@ class Deferred:
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
         def function(*args: Any, **kwargs: Any) -> Any:
-            return getattr(importlib.import_module(self._module), name)(*args, **kwargs)
+            return getattr(_import_once(self._module), name)(*args, **kwargs)
 
+        setattr(self, name, function)
         return function
+
+
+_import_once = functools.cache(importlib.import_module)
 
 
 def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:

@@ -83,9 +83,6 @@ class Decline(NamedTuple):
     """A sentence that a user can act on."""
 
 
-DIFFERENT_DEVICES = Decline("the tensors are on different devices")
-
-
 def buffer_address(index: int) -> Reference:
     """The address of one of a plan's buffers. Outputs are numbered first, then scratch."""
     return Reference(Source.BUFFER_ADDRESS, index)
