@@ -42,6 +42,19 @@ st.global.v4.b32""",
     assert (ptx.count("ld.global.b16"), ptx.count("st.global.b16")) == (4, 2)
 
 
+@pytest.mark.parametrize(
+    "op, shape, weights, loads",
+    [
+        ("layer_norm", (16, 4096), 2, 2 + 4),
+        ("layer_norm", (4096, 4096), 2, 4 + 4),
+        ("rms_norm", (512, 131072), 1, 8 + 2),
+    ],
+)
+def test_weights_are_on_their_way_before_a_row_is_reduced(op, shape, weights, loads):
+    ptx = ptx_of(op, meta(*shape), shape[1:], *[meta(shape[1])] * weights)
+    assert ptx[: ptx.index("shfl.sync.bfly")].count("ld.global.v4") == loads
+
+
 def test_a_cluster_exchanges_states_without_a_fence():
     ptx = ptx_of("softmax", meta(2048, 131072), 1)
     assert_expected_inline(

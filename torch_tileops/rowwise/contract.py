@@ -55,8 +55,14 @@ class Config(NamedTuple):
     """The most vectors that a thread holds of each operand."""
     peeled: bool
     """A row may start and end with elements that do not fill an aligned vector."""
-    early: bool
-    """Column operands are loaded with the row, and not one piece at a time when it is mapped."""
+    ahead: int
+    """So many pieces of the column operands are loaded with the row, and as many more after each
+    piece that is mapped. With none, a piece's are loaded when it is mapped."""
+
+    @property
+    def holds_columns(self) -> bool:
+        """All of the column operands are loaded with the row, its head and tail too."""
+        return self.ahead == self.pieces
 
     def named(self, *roles: str) -> list[Operand]:
         return [operand for operand in self.operands if operand.role in roles]

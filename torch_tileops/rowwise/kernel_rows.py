@@ -8,6 +8,7 @@ meet in scratch between two launches. The planner guarantees that
 - the rows that one group takes in turns all start at the same alignment.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -26,7 +27,7 @@ from . import contract, formulas, steps, team_sums
 from .combining import Combiner
 from .contract import COLUMN, INPUT, OUTPUT, SUM, Config, Params
 from .place import Place
-from .share import Cursors, Share, load, store
+from .share import Cursors, Piece, Share, load, store
 from .team_sums import Sums
 
 Loaded = tuple[list[list[Words]], list[Words]]
@@ -45,7 +46,7 @@ class Thread:
         self.p, self.config, self.arch = p, config, arch
         self.place, self.formula = Place(p, config), getattr(formulas, config.formula)(config)
         self.smem = cutlass.memory.SmemAllocator()
-        self.columns: dict[str, list[Words]] = {}
+        self.columns: list[dict[str, Words]] = []
         if trait := self.formula.trait:
             self.combiner = Combiner(
                 trait, p, self.smem, self.place.lane, has_clusters=arch >= CLUSTER_ARCH
@@ -62,10 +63,8 @@ class Thread:
     def begin(self, row: Value, cursors: Cursors) -> Loaded:
         follow_previous_kernel(self.arch)
         loaded = self.load_row(row, cursors)
-        early = self.config.named(COLUMN) if self.config.early else []
-        self.columns = {
-            o.name: [load(cursors[o.name], p) for p in self.place.pieces] for o in early
-        }
+        count = None if self.config.holds_columns else self.config.ahead
+        self.columns = self.load_columns(cursors, self.place.pieces[:count])
         if self.formula.trait:
             self.combiner.await_cluster()
         return loaded
@@ -94,13 +93,19 @@ class Thread:
         inputs = [[load(cursors[o.name], piece) for piece in pieces] for o in named(INPUT)]
         return inputs, steps.load_scalars(self.config, cursors, self.place.exists(row))
 
+    def load_columns(self, cursors: Cursors, pieces: Sequence[Piece]) -> list[dict[str, Words]]:
+        operands = self.config.named(COLUMN)
+        return [{o.name: load(cursors[o.name], piece) for o in operands} for piece in pieces]
+
     def process(
         self, row: Value, cursors: Cursors, loaded: Loaded, sums: Sums, turn: Value
     ) -> Sums:
         p, config, formula, place = self.p, self.config, self.formula, self.place
         known = steps.known_of_row(config, p, cursors, loaded[1])
         held = {o.name: words for o, words in zip(config.named(INPUT), loaded[0], strict=True)}
-        share = partial(Share, config, place.pieces_of(row), held | self.columns, p.layout.lanes)
+        if config.holds_columns:
+            held |= {o.name: [each[o.name] for each in self.columns] for o in config.named(COLUMN)}
+        share = partial(Share, config, place.pieces_of(row), held, p.layout.lanes)
         reports = (place.lane == 0) & place.exists(row)
 
         def finish(state: State, sums: Sums) -> Sums:
@@ -119,20 +124,22 @@ class Thread:
         return replace_if(finishes, sums, partial(finish, state))
 
     def apply(self, share: Share, cursors: Cursors, sums: Sums) -> Sums:
-        late = [] if self.config.early else self.config.named(COLUMN)
+        columns, ahead = list(self.columns), self.config.ahead
 
         def one(index: int, before: list[list[Value]]) -> list[list[Value]]:
             piece = share.pieces[index]
-            words = {operand.name: load(cursors[operand.name], piece) for operand in late}
+            words = columns[index] if ahead else self.load_columns(cursors, [piece])[0]
             results = [self.formula.apply(element) for element in share.elements(index, **words)]
             for output in self.config.named(OUTPUT):
                 store(cursors[output.name], piece, [result[output.name] for result in results])
             return team_sums.added(self.config, before, results)
 
-        after = [
-            replace_if(piece.present, sums[index] if sums else [], partial(one, index))
-            for index, piece in enumerate(share.pieces)
-        ]
+        after = []
+        for index, piece in enumerate(share.pieces):
+            before = sums[index] if sums else []
+            after.append(replace_if(piece.present, before, partial(one, index)))
+            # A mapped piece frees its registers.
+            columns += self.load_columns(cursors, share.pieces[len(columns) :][:ahead])
         return after if sums else []
 
     def store_sums(self, sums: Sums) -> None:

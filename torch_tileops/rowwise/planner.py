@@ -44,6 +44,8 @@ MIN_PEELED_ROW = 24
 """In a shorter row, the head and the tail cost more than scalar accesses do."""
 DATA_WORDS = 32
 """Registers for a thread's operands: half of what it may have."""
+SPARE_WORDS = 8
+"""Two pieces of column operands may take so many more, which saves long rows up to 15%."""
 LOOP_WORDS = 112
 """Those for two rows and the sums, of the 168 that a thread with more than two vectors has."""
 
@@ -120,7 +122,7 @@ def _align(roles: Roles, sites: list[Site], width: int) -> Alignment:
     _, leader_start, leader_step, leader_strides = sites[roles.leader]
     vector = roles.vector
     peeled = math.gcd(width, leader_start, *leader_strides) % vector != 0
-    accesses = [ALIGNED if site[2] == 1 else STRIDED for site in sites]
+    accesses = _unshifted(sites)
     unshifted, before, after = tuple(accesses), 0, 0
     for i in roles.with_vectors:
         _, role, dtype = roles.kinds[i]
@@ -142,6 +144,10 @@ def _align(roles: Roles, sites: list[Site], width: int) -> Alignment:
     return Alignment(vector, peeled, tuple(accesses), (before, after))
 
 
+def _unshifted(sites: list[Site]) -> list[str]:
+    return [ALIGNED if site[2] == 1 else STRIDED for site in sites]
+
+
 def _is_dense(roles: Roles, sites: list[Site], width: int) -> bool:
     return all(sites[i][2] == 1 and sites[i][3] in ((), (width,)) for i in roles.with_vectors)
 
@@ -158,7 +164,8 @@ def _in_registers(
 ) -> Found | Decline:
     vector, peeled, accesses, margins = alignment
     rows, width, sums = call.rows, call.width, len(call.sums)
-    tiles, early_tile = _tiles(roles.kinds, accesses, vector, folds_columns, sums)
+    inputs, columns = _words(roles.kinds, accesses, vector, sums)
+    tiles = _tiles(inputs, columns if folds_columns else 0, vector, sums)
     if vector == 1:
         tiles = (tiling.USUAL_TILE if width <= tiling.USUAL_TILE else tiling.TILES[-1],)
     edges = 0
@@ -180,8 +187,8 @@ def _in_registers(
     if isinstance(chosen, Decline):
         return chosen
     route, pieces, layout = chosen
-    early = folds_columns or pieces <= early_tile
-    kernel = _kernel("rows", _signature(call, roles), accesses, pieces, vector, peeled, early)
+    ahead = pieces if folds_columns else _ahead(pieces, inputs, columns)
+    kernel = _kernel("rows", _signature(call, roles), accesses, pieces, vector, peeled, ahead)
     views, totals = _views(call, sites, layout.teams)
     minor = (*sizes, 1, 1)[: OUTER_AXES - 1]
     fixed = views, tuple(call.numbers.values()), rows, width, minor, margins
@@ -202,23 +209,35 @@ def _in_registers(
 
 
 @functools.cache
-def _tiles(
-    kinds: tuple[Kind, ...], accesses: tuple[str, ...], vector: int, folds_columns: bool, sums: int
-) -> tuple[tuple[int, ...], int]:
-    """Those that fit the registers, and the largest that leaves room for the column operands."""
+def _words(
+    kinds: tuple[Kind, ...], accesses: tuple[str, ...], vector: int, sums: int
+) -> tuple[int, int]:
+    """The registers that one piece takes of the inputs, and of the column operands."""
     words = {INPUT: 0, COLUMN: 0}
     for (_, role, dtype), access in zip(kinds, accesses, strict=True):
         if role in words:
             # Until it is cut out, a shifted vector takes the registers of two.
             is_doubled = access == SHIFTED and (role == INPUT or not sums)
             words[role] += vector * dtype.itemsize // 4 * (2 if is_doubled else 1)
-    inputs, columns = words[INPUT], words[COLUMN] if folds_columns else 0
-    early_tile = DATA_WORDS // max(inputs + words[COLUMN], 1)
+    return words[INPUT], words[COLUMN]
+
+
+@functools.cache
+def _tiles(inputs: int, columns: int, vector: int, sums: int) -> tuple[int, ...]:
+    """Those that fit the registers."""
     if sums:
         largest = LOOP_WORDS // (2 * inputs + columns + sums * vector)
-        return (2, min(largest, tiling.USUAL_TILE)) if largest > 2 else (2,), early_tile
+        return (2, min(largest, tiling.USUAL_TILE)) if largest > 2 else (2,)
     fitting = [tile for tile in tiling.TILES if tile * (inputs + columns) <= DATA_WORDS]
-    return tuple(fitting) or tiling.TILES[:1], early_tile
+    return tuple(fitting) or tiling.TILES[:1]
+
+
+def _ahead(pieces: int, inputs: int, columns: int) -> int:
+    """The pieces of the column operands that a thread has room for beside its inputs."""
+    if not columns:
+        return pieces
+    fitting = min((DATA_WORDS - pieces * inputs) // columns, pieces)
+    return max(fitting, 2 if 2 * columns <= SPARE_WORDS else 0)
 
 
 def _packed(call: RowCall, target: Target, roles: Roles, sites: list[Site]) -> Found | Decline:
@@ -228,7 +247,7 @@ def _packed(call: RowCall, target: Target, roles: Roles, sites: list[Site]) -> F
         return chosen
     _, pieces, layout = chosen
     lanes, block = layout.lanes, layout.lanes * layout.groups
-    accesses = [ALIGNED if site[2] == 1 else STRIDED for site in sites]
+    accesses = _unshifted(sites)
     areas, end = [], 0
     for i in roles.with_vectors:
         _, role, dtype = roles.kinds[i]
@@ -284,11 +303,11 @@ def _kernel(
     pieces: int,
     vector: int = 1,
     peeled: bool = False,
-    early: bool = True,
+    ahead: int = 0,
 ) -> KernelSpec:
     name, formula, kinds, sums, numbers = signature
     operands = [Operand(*kind, access) for kind, access in zip(kinds, accesses, strict=True)]
     operands += [Operand(total, SUM, torch.float32) for total in sums]
     typed = tuple(Operand(number, NUMBER, dtype) for number, dtype in numbers)
-    config = Config(formula, tuple(operands), typed, vector, pieces, peeled, early)
+    config = Config(formula, tuple(operands), typed, vector, pieces, peeled, ahead)
     return KernelSpec(f"{name}_{kernel}", f"{__package__}.kernel_{kernel}", config)

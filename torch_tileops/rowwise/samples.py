@@ -13,7 +13,7 @@ from .eager_losses import STATISTICS
 from .quantize import LIMITS
 
 DTYPES = FLOATS
-WIDTHS = (3, 7, 8, 13, 49, 97, 197, 384, 385, 768, 769, 2**15, 2**15 + 1)
+WIDTHS = (3, 7, 8, 13, 49, 97, 197, 384, 385, 1536, 1537, 2**15, 2**15 + 1)
 """Scalars, and each tile aligned, peeled, and peeled with narrow vectors."""
 ROWS = 4096
 LOSS_OPTIONS = tuple(itertools.product((False, True), (0.0, 0.1), (None, 30.0)))

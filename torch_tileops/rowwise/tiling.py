@@ -83,7 +83,9 @@ def choose(gpu: Gpu, work: Work, route: str | None) -> Tiling | Decline:
     if route == "resident":
         if work.vectors > capacity:
             return Decline("a row is too long for one CTA; name the route 'split'")
-        return _deal(gpu, work, route, work.tile(USUAL_TILE), 1)
+        is_short = work.vectors <= ROOMY_THREADS * TILES[0]
+        wanted = TILES[0] if is_small and is_short and work.reduces and work.maps else USUAL_TILE
+        return _deal(gpu, work, route, work.tile(wanted), 1)
 
     tile = work.tile(USUAL_TILE if is_small or not work.reduces else TILES[-1])
     if route == "cluster":
