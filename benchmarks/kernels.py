@@ -60,7 +60,9 @@ def measure(
                 raise
             skipped[name] = contenders.reason(error)
 
-    replays = {name: timing.capture(function, sets, arena) for name, function in functions.items()}
+    # A library that overwrites its inputs would leave zeros and NaN, on which a division is slow.
+    own = {name: timing.input_sets(case.inputs) for name in functions.keys() & contenders.LIBRARIES}
+    replays = {name: timing.capture(f, own.get(name, sets), arena) for name, f in functions.items()}
     pause = timing.PAUSE if case.flops > quick * HOT_FLOPS else 0
     timing.await_quiet(QUIET * 2 * timing.PROBE_BYTES / card.bytes_per_us)
     times = timing.race(replays, pause, QUICK_TURNS if quick else None)
