@@ -60,7 +60,7 @@ def measure(
                 raise
             skipped[name] = contenders.reason(error)
 
-    # A library that overwrites its inputs would leave zeros and NaN, on which a division is slow.
+    # A library that overwrites its inputs leaves extreme values, on which a division is slow.
     own = {name: timing.input_sets(case.inputs) for name in functions.keys() & contenders.LIBRARIES}
     replays = {name: timing.capture(f, own.get(name, sets), arena) for name, f in functions.items()}
     pause = timing.PAUSE if case.flops > quick * HOT_FLOPS else 0

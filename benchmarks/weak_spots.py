@@ -10,7 +10,6 @@ from torch.nn import functional as F
 import torch_tileops as tileops
 
 from .case import Case
-from .cases.elementwise import GATED, binary
 from .cases.gemm import linear
 from .cases.rowwise import row_op
 
@@ -24,15 +23,6 @@ def capped_cross_entropy() -> Case:
         name=f"{case.name} softcap",
         ours=partial(tileops.cross_entropy, softcap=SOFTCAP),
         eager=lambda x, target: F.cross_entropy(torch.tanh(x / SOFTCAP) * SOFTCAP, target),
-    )
-
-
-def swiglu_of_zeros() -> Case:
-    case = binary("swiglu", GATED, bfloat16)
-    return dataclasses.replace(
-        case,
-        name=f"{case.name} zeros",
-        inputs=lambda device: tuple(x.zero_() for x in case.inputs(device)),
     )
 
 
@@ -54,6 +44,5 @@ CAUSES = [
     (linear((128, 4096, 4093)), "few rows and an odd K: TMA cannot read them in place"),
     (row_op("layer_norm", (65536, 769)), "an odd width: shifted loads of the weights"),
     (capped_cross_entropy(), "a precise `tanh` for each logit"),
-    (swiglu_of_zeros(), "eager's exact division, which has a slow path for a zero"),
     (masked_copy(), "a mixed vector is stored element by element"),
 ]
