@@ -5,13 +5,21 @@ PYTHON := .venv/bin/python
 SETUP := .venv/.ready
 endif
 
-.PHONY: demo test lint bench figures fuzz sanitize
+NEWEST_TRANSFORMERS := 5.27.1
+
+.PHONY: demo test test-newest lint bench figures fuzz sanitize
 
 demo: $(SETUP)
 	$(PYTHON) -m torch_tileops demo
 
 test: $(SETUP)
 	$(PYTHON) -m pytest -q -n auto --maxprocesses 8 $(ARGS)
+
+# The tests of `patch` on the newest Transformers that we allow. `make test` has the oldest.
+test-newest: $(SETUP)
+	$(PYTHON) -m pip install -q --upgrade --target build/newest transformers==$(NEWEST_TRANSFORMERS)
+	PYTHONPATH=build/newest:$$PYTHONPATH $(PYTHON) -m pytest -q -n auto --maxprocesses 8 \
+	  $(addprefix test/integrations/patching/test_,binding.py families.py logits.py loss.py) $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

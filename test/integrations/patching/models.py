@@ -90,3 +90,7 @@ def calls_of(function, *args, **kwargs):
 
 def ops_of(function, *args, **kwargs):
     return {name for name, _ in calls_of(function, *args, **kwargs)}
+
+
+def has_computed_logits(output):
+    return type(output.logits) is torch.Tensor or output.logits._value is not None

@@ -6,7 +6,14 @@ import itertools
 
 import torch
 import torch.distributed as dist
-from integrations.patching.models import assert_same, batch, gradients, step, tiny_model
+from integrations.patching.models import (
+    assert_same,
+    batch,
+    gradients,
+    has_computed_logits,
+    step,
+    tiny_model,
+)
 from torch.distributed.fsdp import fully_shard
 
 import torch_tileops as tileops
@@ -22,6 +29,10 @@ def sharded(model, mesh):
     return fully_shard(model, mesh=mesh)
 
 
+def resharded(model, mesh):
+    return fully_shard(model, mesh=mesh, reshard_after_forward=True)
+
+
 def with_sharded_head(model, mesh):
     tied = model.config.tie_word_embeddings
     fully_shard([model.model.embed_tokens, model.lm_head] if tied else model.lm_head, mesh=mesh)
@@ -34,7 +45,7 @@ def main(rank, store):
     dist.init_process_group("gloo", f"file://{store}", timeout, world_size=2, rank=rank)
     mesh = dist.init_device_mesh("cpu", (2,))
     torch.manual_seed(0)
-    ways = replicated, sharded, with_sharded_head
+    ways = replicated, sharded, resharded, with_sharded_head
     for family, spread, patch_first in itertools.product(("llama", "qwen2"), ways, (False, True)):
         print(family, spread.__name__, patch_first, flush=True)
         original, batches = tiny_model(family), [batch(), batch()]
@@ -51,7 +62,8 @@ def main(rank, store):
             model.zero_grad()
             output = wrapper(**batches[rank])
             output.loss.backward()
-        assert ("logits" in output) == (spread is with_sharded_head)
+        assert has_computed_logits(output) == (spread is with_sharded_head)
+        torch.testing.assert_close(output.logits, original(**batches[rank]).logits)
         actual = gradients(model)
         if spread is not replicated:
             actual = {name: gradient.full_tensor() for name, gradient in actual.items()}

@@ -2,15 +2,19 @@
 
 import copy
 import functools
+import gc
 import inspect
 import io
 import sys
+import weakref
 
 import accelerate
 import pytest
 import torch
 import transformers
 from integrations.patching.models import assert_same, batch, ops_of, step, tiny_model, twins
+from transformers.loss import loss_utils
+from transformers.models.gemma2 import modeling_gemma2
 from transformers.models.llama import modeling_llama
 
 import torch_tileops as tileops
@@ -69,9 +73,42 @@ def test_a_deep_copy_is_patched_and_trains_its_own_parameters():
     assert all(p.grad is None for p in patched.parameters())
 
 
+def test_a_shallow_copy_runs_on_its_own_weights():
+    norm, x = torch.nn.RMSNorm(8), torch.randn(2, 8)
+    tileops.patch(norm)
+    other = copy.copy(norm)
+    other._parameters = {"weight": 2 * norm.weight}
+    torch.testing.assert_close(other(x), 2 * norm(x))
+    assert ops_of(other, x) == {"rms_norm"}
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_patched_model_is_freed_without_the_collector(wrapped):
+    _, model = twins(tiny_model())
+    if wrapped:
+        counting(model)
+    step(model, batch())
+    weights = [weakref.ref(parameter) for parameter in model.parameters()]
+    gc.collect()
+    gc.disable()
+    try:
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_a_method_outlives_its_model():
+    (model, patched), inputs = twins(tiny_model()), batch()
+    forward = patched.forward
+    del patched
+    torch.testing.assert_close(forward(**inputs).loss, model(**inputs).loss)
+
+
 def test_a_pickled_model_comes_back_unpatched():
     (model, patched), inputs, file = twins(tiny_model()), batch(), io.BytesIO()
     torch.save(patched, file)
+    assert b"torch_tileops" not in file.getvalue()
     loaded = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
     assert torch.equal(loaded(**inputs).logits, model(**inputs).logits)
     tileops.patch(loaded)
@@ -164,6 +201,54 @@ def test_classes_and_functions_that_others_replaced_are_left(monkeypatch):
     left = tileops.patch(model).left
     assert "other code" in left["model.norm"] and "other code" in left["model.layers.0.self_attn"]
     assert ops_of(model, **batch()) == {"swiglu", "linear_cross_entropy"}
+
+
+def doubled(function):
+    def replacement(*args, **kwargs):
+        return torch.utils._pytree.tree_map(lambda y: 2 * y, function(*args, **kwargs))
+
+    return replacement
+
+
+def unmasked(function):
+    return lambda inputs_embeds, **_: inputs_embeds.new_zeros(1, 1, 12, 12)
+
+
+REPLACED = {
+    "fixed_cross_entropy": ("llama", loss_utils, doubled),
+    "cross_entropy": ("llama", torch.nn.functional, doubled),
+    "linear": ("llama", torch.nn.functional, doubled),
+    "silu": ("llama", torch.nn.functional, doubled),
+    "layer_norm": ("gpt2", torch.nn.functional, doubled),
+    "forward": ("llama", transformers.activations.SiLUActivation, doubled),
+    "apply_rotary_pos_emb": ("llama", modeling_llama, doubled),
+    "rotate_half": ("llama", modeling_llama, doubled),
+    "create_causal_mask": ("llama", modeling_llama, unmasked),
+    "_norm": ("gemma2", modeling_gemma2.Gemma2RMSNorm, doubled),
+}
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+@pytest.mark.parametrize("name", REPLACED)
+def test_a_function_that_another_tool_replaced_is_called(monkeypatch, name, patch_first):
+    family, owner, change = REPLACED[name]
+    model, inputs = tiny_model(family), batch()
+    patched, before = copy.deepcopy(model), model(**inputs).loss
+    if patch_first:
+        tileops.patch(patched)
+    monkeypatch.setattr(owner, name, change(getattr(owner, name)))
+    if not patch_first:
+        tileops.patch(patched)
+    expected = step(model, inputs)
+    assert expected["loss"] != before
+    assert_same(step(patched, inputs), expected)
+
+
+def test_the_causal_mask_is_not_built_when_the_report_says_so(monkeypatch):
+    _, patched = twins(tiny_model())
+    assert tileops.patch(patched).replaced["model"] == "is_causal"
+    monkeypatch.setattr(transformers.masking_utils, "_preprocess_mask_arguments", None)
+    assert patched(**batch()).loss > 0
 
 
 def test_an_unknown_activation_is_left():

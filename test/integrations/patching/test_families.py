@@ -81,7 +81,7 @@ def test_generate_gives_the_same_tokens_from_padded_prompts(family, cache):
 @each_family
 @pytest.mark.parametrize("case", ["eager attention", "not causal", "padded", "packed", "continued"])
 def test_a_mask_that_is_more_than_is_causal_stays(family, case):
-    attention = "eager" if case == "eager attention" else "sdpa"
+    attention = "eager" if case == "eager attention" else None
     tokens, logits = batch()["input_ids"], []
     for model in twins(tiny_model(family, attn_implementation=attention)):
         arguments = {

@@ -57,6 +57,13 @@ def test_float32_layers_under_autocast_reach_kernels(gpu):
     assert tileops.stats()["linear"].launches > before
 
 
+def test_the_result_of_a_patched_layer_can_be_changed_in_place(device):
+    layers = nn.Sequential(nn.Linear(20, 30), nn.ReLU(inplace=True)).to(device, torch.bfloat16)
+    x = torch.randn(2, 3, 20).to(device, torch.bfloat16)
+    found = [torch.autograd.grad(each(x).sum(), each[0].weight) for each in twins(layers)]
+    torch.testing.assert_close(*found)
+
+
 def test_a_weight_of_a_tensor_subclass_keeps_pytorchs_op():
     class Quantised(torch.Tensor):
         pass

@@ -1,11 +1,10 @@
 """What a causal language model does with its labels, and what it returns."""
 
 import copy
-import dataclasses
-import pickle
 
 import pytest
 import torch
+import transformers
 from integrations.patching.models import (
     VOCABULARY,
     assert_same,
@@ -75,40 +74,22 @@ def test_labels_of_another_shape_are_an_error():
         patched(batch(2, 256)["input_ids"], labels=labels)
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_reading_skipped_logits_names_the_switch(family):
-    (model, patched), inputs = twins(tiny_model(family)), batch()
-    output, as_tuple = patched(**inputs), patched(**inputs, return_dict=False)
-    for read in (
-        lambda: output.logits,
-        lambda: output["logits"],
-        lambda: output[1],
-        lambda: as_tuple[1].shape,
-        lambda: as_tuple[1][0],
-        lambda: as_tuple[1] / 2,
-        lambda: torch.softmax(as_tuple[1], -1),
-    ):
-        with pytest.raises(RuntimeError, match="keep_logits=True"):
-            read()
-    assert isinstance(output, type(model(**inputs)))
-    assert output[0] is output.loss and output[2] is output.past_key_values
-    assert len(as_tuple) == len(model(**inputs, return_dict=False))
+def test_one_position_for_all_tokens_of_a_sample_is_honoured():
+    (model, patched), inputs = twins(tiny_model()), batch()
+    inputs |= {"position_ids": torch.tensor([[3], [5]]), "attention_mask": torch.ones(2, 12)}
+    assert_same(step(patched, inputs), step(model, inputs))
+    assert "rope" in ops_of(patched, **inputs)
 
 
-@torch.no_grad()
-def test_an_output_without_logits_can_be_walked_and_copied():
-    (model, patched), inputs = twins(tiny_model()), batch() | {"output_hidden_states": True}
-    output = patched(**inputs, use_cache=False)
-    torch.testing.assert_close(output.hidden_states, model(**inputs).hidden_states)
-    for other in (
-        torch.utils._pytree.tree_map(torch.clone, output),
-        type(output)(dict(output)),
-        dataclasses.replace(output),
-        copy.deepcopy(output),
-        pickle.loads(pickle.dumps(output)),
-    ):
-        assert list(other) == ["loss", "hidden_states"] and other.loss == output.loss
-    assert "loss=" in repr(output)
+@pytest.mark.skipif(
+    not hasattr(transformers.modeling_utils, "slice_logits_to_keep"), reason="an older Transformers"
+)
+@pytest.mark.parametrize("kept", [torch.tensor([[1, 7], [0, 4]]), SHIFTED % 6 == 0])
+def test_each_sample_may_keep_other_tokens(kept):
+    model, patched = twins(tiny_model())
+    inputs = batch() | {"logits_to_keep": kept, "shift_labels": SHIFTED[:, :2].contiguous()}
+    assert_same(step(patched, inputs), step(model, inputs))
+    torch.testing.assert_close(patched(**inputs).logits, model(**inputs).logits)
 
 
 def test_the_switch_keeps_the_logits_and_their_gradient():

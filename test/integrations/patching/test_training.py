@@ -8,7 +8,15 @@ import peft
 import pytest
 import torch
 import transformers
-from integrations.patching.models import assert_same, batch, ops_of, step, tiny_model, twins
+from integrations.patching.models import (
+    assert_same,
+    batch,
+    has_computed_logits,
+    ops_of,
+    step,
+    tiny_model,
+    twins,
+)
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_tileops as tileops
@@ -89,7 +97,8 @@ def test_trainer_accumulates_gradients_over_unequal_batches(tmp_path, bf16):
         pairs = zip(model.parameters(), start.parameters(), strict=True)
         updates.append(torch.cat([(new - old).flatten() for new, old in pairs]))
     assert (updates[1] - updates[0]).norm() < (0.03 if bf16 else 1e-4) * updates[0].norm()
-    assert "rope" in ops_of(model.train(), **batch()) and "logits" not in model(**batch())
+    assert "rope" in ops_of(model.train(), **batch())
+    assert not has_computed_logits(model(**batch()))
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gpt2"])
@@ -104,16 +113,16 @@ def test_a_patched_model_compiles_into_one_graph_for_all_lengths(family):
             assert_same(step(patched, inputs), step(model, inputs))
     code = counter.graphs[-1].code
     assert "linear_cross_entropy" in code and "is_causal = True" in code
-    with pytest.raises(RuntimeError, match="keep_logits"):
-        patched(**inputs).logits.sum()
+    torch.testing.assert_close(patched(**inputs).logits, model(**inputs).logits)
 
 
 def test_a_compiled_model_notices_unpatch():
     torch.compiler.reset()
     (model, patched), inputs = twins(tiny_model(num_hidden_layers=1)), batch()
     compiled = torch.compile(patched, backend="eager")
-    assert "logits" not in compiled(**inputs)
+    assert not has_computed_logits(compiled(**inputs))
     tileops.unpatch(compiled)
+    assert has_computed_logits(compiled(**inputs))
     torch.testing.assert_close(compiled(**inputs).logits, model(**inputs).logits)
 
 

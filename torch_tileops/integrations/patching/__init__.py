@@ -16,8 +16,9 @@ def patch(model: torch.nn.Module, *, keep_logits: bool = False) -> "Report":
     That covers the norms and odd-sized `Linear` layers of `torch.nn`. In the Hugging Face families
     that it knows, it also covers their norms, the MLP's activation, RoPE and the loss.
 
-    In training mode with labels the logits are never stored, unless `keep_logits` is set. To
-    change that setting, patch again.
+    In training mode with labels the logits are computed only if something reads them, which must
+    be before the weights change. With `keep_logits` they are computed at once. To change that
+    setting, patch again.
     """
     from . import walk
 

@@ -7,19 +7,24 @@ looks at a flag on every call.
 
 import functools
 import inspect
-from collections.abc import Callable
-from types import MethodType
+from collections.abc import Callable, Iterable
+from types import BuiltinFunctionType, MethodType
 from typing import Any, NamedTuple
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 from torch.nn.modules import module as module_hooks
 
+from . import handles
+from .handles import Handle
+
 Forward = Callable[..., Any]
+Name = tuple[Any, str]
+"""A Python module, a class or None for the patched module's class, and one of its attributes."""
 
 PATCHED = "_tileops_patched"
 KEEP_LOGITS = "_tileops_keep_logits"
-REPLICATE = "_replicate_for_data_parallel"
+SHIPPERS = ("torch", "transformers", "kernels")
 
 
 class Replacement(NamedTuple):
@@ -30,6 +35,8 @@ class Replacement(NamedTuple):
     """Names the op that a module will use. Raises `Unfit` if the module is better left alone."""
     when_compiled: bool = False
     """Otherwise `torch.compile` sees the original, which it can fuse with its neighbours."""
+    bypasses: tuple[Name, ...] = ()
+    """What the original calls and this does not. If a tool replaces one, the original runs."""
 
 
 class Unfit(Exception):
@@ -44,20 +51,29 @@ def check_class(cls: Any) -> None:
 def install(module: nn.Module, replacement: Replacement) -> None:
     state, slot, original = vars(module), _slot(module), type(module).forward
     check_class(type(module))
+    bypassed = _as_shipped((owner or type(module), name) for owner, name in replacement.bypasses)
     if not _is_wrapped(module, slot):
-        state[slot] = MethodType(_switching(original, replacement), module)
+        handles.bind(module, slot, _switching(original, replacement, bypassed))
     elif PATCHED not in state:
         raise Unfit("its forward is wrapped; patch the model before wrapping it")
     state[PATCHED] = True
-    state[REPLICATE] = MethodType(_replicate_for_data_parallel, module)
+
+
+def _as_shipped(names: Iterable[Name]) -> tuple[tuple[Any, str, Any], ...]:
+    """Each of the names that exists, with its value."""
+    found = tuple((owner, n, getattr(owner, n)) for owner, n in names if hasattr(owner, n))
+    for _, name, function in found:
+        if not is_as_shipped(function):
+            raise Unfit(f"other code has replaced {name}")
+    return found
 
 
 def remove(module: nn.Module) -> None:
     state, slot = vars(module), _slot(module)
     if PATCHED not in state:
         return
-    state.pop(KEEP_LOGITS, None)
-    state.pop(REPLICATE, None)
+    for name in (KEEP_LOGITS, *handles.COPYING):
+        state.pop(name, None)
     if _is_wrapped(module, slot):
         state[PATCHED] = False
         return
@@ -100,21 +116,32 @@ def _is_wrapped(module: nn.Module, slot: str) -> bool:
 
 
 def is_as_shipped(function: Any) -> bool:
-    """Whether this function, and all that it wraps, was written in PyTorch or Transformers."""
+    """Whether this function, and all that it wraps, is PyTorch's or Hugging Face's own."""
+    if isinstance(function, BuiltinFunctionType):
+        return True
+    if isinstance(function, nn.Module):  # The `kernels` package makes one of a function.
+        inner = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
+        return is_as_shipped(type(function).forward) and is_as_shipped(inner)
     package = getattr(function, "__globals__", {}).get("__name__", "").partition(".")[0]
     inner = getattr(function, "__wrapped__", None)
-    return package in ("torch", "transformers") and (inner is None or is_as_shipped(inner))
+    return package in SHIPPERS and (inner is None or is_as_shipped(inner))
 
 
 @functools.cache
-def _switching(original: Forward, replacement: Replacement) -> Forward:
+def _switching(original: Forward, replacement: Replacement, bypassed: tuple[Any, ...]) -> Forward:
     faster, when_compiled = replacement.forward, replacement.when_compiled
 
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if type(self) is Handle:
+            self = self.module()
         current = type(self).forward  # Other tools swap a module's class, or its forward.
         if current is original and getattr(self, PATCHED, False):
             if when_compiled or not is_dynamo_compiling():
-                return faster(self, *args, **kwargs)
+                for owner, name, function in bypassed:
+                    if getattr(owner, name) is not function:
+                        break
+                else:
+                    return faster(self, *args, **kwargs)
         return current(self, *args, **kwargs)
 
     # Dynamo limits the compiles of each code object, so every class gets its own.
@@ -123,12 +150,3 @@ def _switching(original: Forward, replacement: Replacement) -> Forward:
     # With `__wrapped__` instead, Accelerate would strip this function along with its own wrappers.
     vars(forward).update(__signature__=inspect.signature(original), ours=forward)
     return forward
-
-
-def _replicate_for_data_parallel(self: nn.Module) -> nn.Module:
-    """`DataParallel` copies the `__dict__`, whose methods would run on the first GPU's module."""
-    replica = type(self)._replicate_for_data_parallel(self)
-    del vars(replica)[REPLICATE]
-    if "forward" in vars(self) and not _is_wrapped(self, "forward"):
-        replica.forward = MethodType(vars(self)["forward"].__func__, replica)
-    return replica

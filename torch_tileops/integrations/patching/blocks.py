@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from transformers import activations
 
 from ... import functions as ops
-from .binding import Replacement, Unfit, is_watched
+from .binding import Forward, Replacement, Unfit, is_watched
 
 SILU = "silu"
 ACTIVATIONS: dict[type, str] = {
@@ -36,6 +37,8 @@ def _norm(self: Any, hidden_states: Tensor) -> Tensor:
 
 
 def _offset_norm(self: Any, x: Tensor) -> Tensor:
+    if "_norm" in self.__dict__:
+        return type(self).forward(self, x)
     return ops.rms_norm(x, x.shape[-1:], self.weight, self.eps, weight_offset=1, out_dtype=x.dtype)
 
 
@@ -74,8 +77,13 @@ def _op_for(activation: nn.Module, with_silu: str, with_gelu: str) -> str:
     return with_silu if ACTIVATIONS[type(activation)] == SILU else with_gelu
 
 
-NORM = Replacement(_norm, lambda _: "rms_norm")
-OFFSET_NORM = Replacement(_offset_norm, lambda _: "rms_norm")
-GATED_MLP = Replacement(_gated_mlp, lambda mlp: _op_for(mlp.act_fn, "swiglu", "geglu"))
-PACKED_MLP = Replacement(_packed_mlp, lambda mlp: _op_for(mlp.activation_fn, "swiglu", "geglu"))
-MLP = Replacement(_mlp, lambda mlp: _op_for(mlp.act, "silu", "gelu"))
+def _mlp_of(forward: Forward, attribute: str, *ops: str) -> Replacement:
+    bypasses = ((F, "silu"), (F, "gelu"), *[(cls, "forward") for cls in ACTIVATIONS])
+    return Replacement(forward, lambda mlp: _op_for(getattr(mlp, attribute), *ops), False, bypasses)
+
+
+NORM = Replacement(_norm, lambda _: "rms_norm", bypasses=((torch, "rsqrt"),))
+OFFSET_NORM = Replacement(_offset_norm, NORM.op, bypasses=((None, "_norm"), *NORM.bypasses))
+GATED_MLP = _mlp_of(_gated_mlp, "act_fn", "swiglu", "geglu")
+PACKED_MLP = _mlp_of(_packed_mlp, "activation_fn", "swiglu", "geglu")
+MLP = _mlp_of(_mlp, "act", "silu", "gelu")

@@ -12,19 +12,32 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.masking_utils import create_causal_mask
+from transformers import masking_utils
+from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
 from ... import functions as ops
-from .binding import Forward, Replacement, Unfit
+from .binding import Forward, Replacement, Unfit, is_as_shipped, is_watched
 
-MASK_INPUTS = ("attention_mask", "position_ids", "past_key_values")
+MASK_INPUTS = ("attention_mask", "position_ids", "past_key_values", "cache")
 """Without padding, packed sequences and earlier tokens, a mask is plainly causal."""
 USUAL_MASK_ARGUMENTS = frozenset({"config", "inputs_embeds", *MASK_INPUTS})
+SDPA_MASK = masking_utils.sdpa_mask if is_as_shipped(masking_utils.sdpa_mask) else None
 
 
 def attention(cls: Any) -> Replacement:
-    theirs = "apply_rotary_pos_emb"
-    return Replacement(_exchanged(cls, theirs, _tileops_rope), _checking(cls, theirs, "rope"))
+    original, theirs, source = cls.forward, "apply_rotary_pos_emb", sys.modules[cls.__module__]
+    with_ours = _exchanged(cls, theirs, _tileops_rope)
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Here the `kernels` package keeps a RoPE that the user has chosen for this one module.
+        chosen = self.__dict__.get("_kernel_funcs", {}).values()
+        is_plain = not any("forward" in function.__dict__ for function in chosen)
+        if isinstance(function := getattr(source, theirs), nn.Module):
+            is_plain = is_plain and not is_watched(function)
+        return (with_ours if is_plain else original)(self, *args, **kwargs)
+
+    bypasses = (source, theirs), (source, "rotate_half")
+    return Replacement(forward, _checking(cls, theirs, "rope"), bypasses=bypasses)
 
 
 def decoder(cls: Any) -> Replacement:
@@ -41,7 +54,8 @@ def decoder(cls: Any) -> Replacement:
             return original(self, *args, **kwargs)
         return unmasked(self, *args, **kwargs)
 
-    return Replacement(forward, _checking(cls, theirs, "is_causal"), when_compiled=True)
+    bypasses = (sys.modules[cls.__module__], theirs), (masking_utils, theirs)
+    return Replacement(forward, _checking(cls, theirs, "is_causal"), True, bypasses)
 
 
 def _tileops_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
@@ -57,9 +71,11 @@ def _tileops_rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tenso
 def _tileops_causal_mask(**arguments: Any) -> Any:
     config = arguments["config"]
     usual = all(name in USUAL_MASK_ARGUMENTS for name in arguments)
-    if usual and config._attn_implementation == "sdpa" and getattr(config, "is_causal", True):
+    is_sdpa = config._attn_implementation == "sdpa"
+    is_sdpa = is_sdpa and ALL_MASK_ATTENTION_FUNCTIONS["sdpa"] is SDPA_MASK
+    if usual and is_sdpa and getattr(config, "is_causal", True):
         return None
-    return create_causal_mask(**arguments)
+    return masking_utils.create_causal_mask(**arguments)
 
 
 def _exchanged(cls: Any, theirs: str, ours: Forward) -> Forward:
@@ -85,9 +101,6 @@ def _checking(cls: Any, theirs: str, op: str) -> Callable[[nn.Module], str]:
     def op_of(_: nn.Module) -> str:
         if theirs not in inspect.unwrap(cls.forward).__code__.co_names:
             raise Unfit(f"its forward does not call {theirs}")
-        function = getattr(sys.modules[cls.__module__], theirs)
-        if not function.__module__.startswith(("transformers.", "kernels.")):
-            raise Unfit(f"other code has replaced {theirs}")
         return op
 
     return op_of

@@ -2,11 +2,12 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ... import functions as ops
 from ...gemm.contract import VECTOR
 from ...runtime.operands import HALVES
-from .binding import Replacement, Unfit
+from .binding import Forward, Replacement, Unfit
 
 PLAIN = (nn.Parameter, Tensor)
 """Subclasses, such as quantised and sharded weights, know PyTorch's ops and not ours."""
@@ -30,7 +31,7 @@ def _linear(self: nn.Linear, input: Tensor) -> Tensor:
     weight, bias = self.weight, self.bias
     if type(weight) in PLAIN and type(input) in PLAIN and _has_16_bit_products(weight):
         return ops.linear(input, weight, bias)
-    return nn.functional.linear(input, weight, bias)
+    return F.linear(input, weight, bias)
 
 
 def _op_of_linear(module: nn.Linear) -> str:
@@ -40,8 +41,12 @@ def _op_of_linear(module: nn.Linear) -> str:
     return "linear"
 
 
+def _norm(forward: Forward, name: str) -> Replacement:
+    return Replacement(forward, lambda _: name, bypasses=((F, name), (torch, name)))
+
+
 REPLACEMENTS: dict[type, Replacement] = {
-    nn.LayerNorm: Replacement(_layer_norm, lambda _: "layer_norm"),
-    nn.RMSNorm: Replacement(_rms_norm, lambda _: "rms_norm"),
-    nn.Linear: Replacement(_linear, _op_of_linear, when_compiled=True),
+    nn.LayerNorm: _norm(_layer_norm, "layer_norm"),
+    nn.RMSNorm: _norm(_rms_norm, "rms_norm"),
+    nn.Linear: Replacement(_linear, _op_of_linear, when_compiled=True, bypasses=((F, "linear"),)),
 }

@@ -1,62 +1,59 @@
-"""What a model returns when its logits were skipped.
+"""What a compiled model returns when its loss was fused.
 
-Its fields and keys leave the logits out, so that code which walks over all of them, as DDP, FSDP
-and Accelerate do, finds nothing unusual. Only asking for the logits is an error.
+A compiled graph cannot return a `Deferred` tensor. So the output holds the logits' `Recipe` in
+their place, and exchanges it as soon as code outside the graph looks there.
 """
 
 from dataclasses import dataclass
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
+from torch.compiler import is_dynamo_compiling
 from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
+from transformers.utils import ModelOutput
+
+from .logits import Recipe
 
 
-class SkippedLogitsError(RuntimeError, AttributeError):
-    """It is an `AttributeError` too, so that `hasattr` can ask."""
+class _WithRecipe:
+    @property
+    def logits(self: Any) -> Any:
+        self._exchange()
+        logits = self.__dict__.get("logits")
+        return logits.formula(*logits.operands) if isinstance(logits, Recipe) else logits
 
+    @logits.setter
+    def logits(self, value: Any) -> None:
+        self.__dict__["logits"] = value
 
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise SkippedLogitsError(
-        "The logits were skipped to save memory, as they are in training mode with labels. To get "
-        "them, use tileops.patch(model, keep_logits=True), call model.eval(), or pass no labels."
-    )
-
-
-class SkippedLogits:
-    """Holds the logits' place in a tuple."""
-
-    __getattr__ = __getitem__ = __iter__ = __len__ = __neg__ = _refuse
-    __add__ = __sub__ = __mul__ = __truediv__ = __matmul__ = _refuse
-    __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __lt__ = __gt__ = _refuse
-    __torch_function__: Any = classmethod(_refuse)
-
-    def __repr__(self) -> str:
-        return "<logits skipped; see keep_logits of tileops.patch>"
-
-
-_PLACEHOLDER = SkippedLogits()
-
-
-class _WithoutLogits:
     def __getitem__(self: Any, key: Any) -> Any:
-        item = _PLACEHOLDER if key == "logits" else super().__getitem__(key)  # type: ignore[misc]
-        return _refuse() if item is _PLACEHOLDER else item
+        return self.logits if key == "logits" else ModelOutput.__getitem__(self, key)
 
-    def to_tuple(self: Any) -> tuple[Any, ...]:
-        loss, *rest = self.values()
-        return loss, _PLACEHOLDER, *rest
+    def items(self: Any) -> Any:
+        return self._exchange().items()
+
+    def values(self: Any) -> Any:
+        return self._exchange().values()
+
+    def get(self: Any, *args: Any) -> Any:
+        return self._exchange().get(*args)
+
+    def _exchange(self: Any) -> Any:
+        if not is_dynamo_compiling() and isinstance(recipe := self.__dict__.get("logits"), Recipe):
+            self["logits"] = recipe.deferred()
+        return super()
 
 
 @dataclass
-class OutputWithPast(_WithoutLogits, CausalLMOutputWithPast):
-    logits: ClassVar[Any] = property(_refuse)  # type: ignore[misc]
+class OutputWithPast(_WithRecipe, CausalLMOutputWithPast):
+    pass
 
 
 @dataclass
-class OutputWithCrossAttentions(_WithoutLogits, CausalLMOutputWithCrossAttentions):
-    logits: ClassVar[Any] = property(_refuse)  # type: ignore[misc]
+class OutputWithCrossAttentions(_WithRecipe, CausalLMOutputWithCrossAttentions):
+    pass
 
 
-WITHOUT_LOGITS: dict[type, type] = {
+WITH_RECIPE: dict[type, type] = {
     CausalLMOutputWithPast: OutputWithPast,
     CausalLMOutputWithCrossAttentions: OutputWithCrossAttentions,
 }
