@@ -1,6 +1,7 @@
 // A call's key: everything that a planner may read. runtime/geometry.py shows planners the same facts.
 #pragma once
 
+#include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
@@ -14,7 +15,7 @@ using Slots = c10::SmallVector<const c10::IValue*, 12>;
 
 class Key {
  public:
-  explicit Key(int64_t mode) : words_{mode, int64_t(c10::get_default_dtype_as_scalartype())} {}
+  explicit Key(int64_t mode) : words_{mode, settings()} {}
 
   // False for a value that no planner can serve, such as a complex scalar.
   bool add(const c10::IValue& value, bool run_time) {
@@ -52,6 +53,13 @@ class Key {
 
  private:
   enum Tag : int64_t { kNone, kTensor, kInt, kDouble, kBool, kString, kList };
+
+  // Those of PyTorch's that a plan depends on.
+  static int64_t settings() {
+    auto& context = at::globalContext();
+    return int64_t(c10::get_default_dtype_as_scalartype()) | int64_t(context.allowFP16ReductionCuBLAS()) << 8 |
+           int64_t(context.allowBF16ReductionCuBLAS()) << 16;
+  }
 
   static int64_t bits(const c10::IValue& value) {
     return value.isInt() ? value.toInt() : value.isBool() ? value.toBool() : std::bit_cast<int64_t>(value.toDouble());

@@ -43,9 +43,9 @@ class Serve final : public c10::OperatorKernel {
     if (!plan) return fallback_.callBoxed(op, keys, stack);
 
     for (auto i : replay_->mutated) prepare_write(args[i].toTensor(), key.slots);
-    if (plan->verdict == Plan::kServed) return replay_->run(*driver, *plan, key, args.size(), stack);
-    if (plan->verdict == Plan::kRefused || !aten_) return fallback_.callBoxed(op, keys, stack);
-    replay_->count_decline();
+    if (Replay::run(*driver, *plan, key, args.size(), stack)) return;
+    if (plan->is_forced || !aten_) return fallback_.callBoxed(op, keys, stack);
+    plan->counters->declines.fetch_add(1, std::memory_order_relaxed);
     // Autocast has been applied. A second pass could give another dtype than a served call has.
     c10::impl::ExcludeDispatchKeyGuard no_autocast(c10::autocast_dispatch_keyset);
     aten_->callBoxed(stack);
@@ -76,23 +76,26 @@ bool has_names(const auto& tensor) {
 // Stands in front of ATen's own kernel, which gets every call that is not served.
 class Override final : public c10::OperatorKernel {
  public:
-  Override(std::unique_ptr<Replay> replay, c10::SafeKernelFunction original, const std::atomic<bool>& is_on)
-      : replay_(std::move(replay)), original_(std::move(original)), is_on_(is_on) {}
+  Override(std::unique_ptr<Replay> replay, c10::SafeKernelFunction original, const std::atomic<bool>& is_on,
+           Counters& counters)
+      : replay_(std::move(replay)), original_(std::move(original)), is_on_(is_on), counters_(counters) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     if (!is_on_.load(std::memory_order_relaxed)) return original_.callBoxed(op, keys, stack);
     auto args = arguments(op, *stack);
     Key key(mode.load(std::memory_order_relaxed));
     auto plan = is_ordinary(args) ? replay_->find(args, keys, key) : nullptr;
-    if (!plan || plan->verdict != Plan::kServed) {
-      replay_->count_decline();
-      return original_.callBoxed(op, keys, stack);
+    if (plan && plan->is_served) {
+      // ATen returns what it wrote to, and has its own kernel for the version counter.
+      Buffers written;
+      for (auto i : replay_->mutated) written.emplace_back(args[i].toTensor()).mutable_data_ptr();
+      if (Replay::run(*driver, *plan, key, args.size(), stack)) {
+        for (auto& tensor : written) stack->emplace_back(std::move(tensor));
+        return;
+      }
     }
-    // ATen returns what it wrote to, and has its own kernel for the version counter.
-    Buffers written;
-    for (auto i : replay_->mutated) written.emplace_back(args[i].toTensor()).mutable_data_ptr();
-    replay_->run(*driver, *plan, key, args.size(), stack);
-    for (auto& tensor : written) stack->emplace_back(std::move(tensor));
+    counters_.declines.fetch_add(1, std::memory_order_relaxed);
+    original_.callBoxed(op, keys, stack);
   }
 
  private:
@@ -115,6 +118,7 @@ class Override final : public c10::OperatorKernel {
   std::unique_ptr<Replay> replay_;
   c10::SafeKernelFunction original_;
   const std::atomic<bool>& is_on_;
+  Counters& counters_;
 };
 
 // Skips the Python autograd kernel for calls that have no use for it.
@@ -152,8 +156,7 @@ void install(const std::string& space, const std::string& name, c10::DispatchKey
 void bind(std::string name, std::optional<std::string> aten, std::string backend, int64_t run_time) {
   auto op = find_op("tileops::" + name);
   auto key = c10::parseDispatchKey(backend), autograd_key = c10::parseDispatchKey("Autograd" + backend);
-  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::" + name), key, run_time,
-                                         state_of<Counters>(name));
+  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::" + name), key, run_time);
   auto serve = std::make_unique<Serve>(std::move(replay), op.getComputedKernelForDispatchKey(key),
                                        aten ? std::optional(find_op("aten::" + *aten)) : std::nullopt);
   auto gate = std::make_unique<Gate>(op.getComputedKernelForDispatchKey(autograd_key));
@@ -169,10 +172,9 @@ struct IgnoreWarnings final : c10::WarningHandler {
 void override_aten(std::string name, std::string counter, std::string backend, int64_t run_time) {
   auto op = find_op("aten::" + name);
   auto key = c10::parseDispatchKey(backend);
-  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::aten_" + name), key, run_time,
-                                         state_of<Counters>(counter));
+  auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::aten_" + name), key, run_time);
   auto kernel = std::make_unique<Override>(std::move(replay), op.getComputedKernelForDispatchKey(key),
-                                           state_of<std::atomic<bool>>(name));
+                                           state_of<std::atomic<bool>>(name), state_of<Counters>(counter));
   IgnoreWarnings ignore;  // PyTorch warns of a replaced kernel, which is what was asked for.
   c10::WarningUtils::WarningHandlerGuard guard(&ignore);
   install("aten", name, key, std::move(kernel));
@@ -192,6 +194,10 @@ int64_t load(int64_t image, std::string name, int64_t device, int64_t shared_byt
   return reinterpret_cast<int64_t>(kernel);
 }
 
+bool fits(int64_t kernel, int64_t device, int64_t block, int64_t cluster, int64_t shared_bytes) {
+  return driver->fits(reinterpret_cast<void*>(kernel), device, block, cluster, shared_bytes);
+}
+
 std::vector<int64_t> counts(std::string name) {
   auto& found = state_of<Counters>(name);
   return {found.launches.load(), found.declines.load()};
@@ -207,7 +213,9 @@ TORCH_LIBRARY(_tileops, m) {
   m.def("override_aten", &override_aten);
   m.def("switch_override", [](std::string name, bool is_on) { state_of<std::atomic<bool>>(name) = is_on; });
   m.def("load", &load);
+  m.def("fits", &fits);
   m.def("run", &run);
+  m.def("counters", [](std::string name) { return reinterpret_cast<int64_t>(&state_of<Counters>(name)); });
   m.def("counts", &counts);
 }
 

@@ -4,12 +4,19 @@
 #include <ATen/ops/empty_strided.h>
 #include <c10/core/DeviceGuard.h>
 
+#include <atomic>
+#include <cmath>
+
 #include "driver.h"
 #include "key.h"
 
 namespace tileops {
 
 using Buffers = c10::SmallVector<at::Tensor, 4>;
+
+struct Counters {
+  std::atomic<int64_t> launches = 0, declines = 0;
+};
 
 class Reader {
  public:
@@ -104,13 +111,35 @@ struct Launch {
   }
 };
 
+// The finite values of a run-time number for which a plan holds.
+struct Bound {
+  int64_t slot;
+  double low, high;
+  explicit Bound(Reader& in)
+      : slot(in.next()), low(std::bit_cast<double>(in.next())), high(std::bit_cast<double>(in.next())) {}
+
+  bool holds(const Slots& slots) const {
+    double value = slots[slot]->toScalar().toDouble();
+    return !(value < low || value > high) || std::isinf(value);
+  }
+};
+
 struct Plan {
-  enum Verdict : int64_t { kServed, kDeclined, kRefused };  // Refused: declined in force mode.
-  int64_t verdict, results;                                 // Buffers past the results are scratch.
+  bool is_served, is_forced;
+  Counters* counters;
+  size_t results;  // Buffers past the results are scratch.
   std::vector<Buffer> buffers;
   std::vector<Launch> launches;
+  std::vector<Bound> bounds;
+  mutable std::atomic<bool> was_refused = false;  // By the driver.
   explicit Plan(Reader in)
-      : verdict(in.next()), results(in.next()), buffers(in.records<Buffer>()), launches(in.records<Launch>()) {}
+      : is_served(in.next()), is_forced(in.next()), counters(reinterpret_cast<Counters*>(in.next())),
+        results(in.next()), buffers(in.records<Buffer>()), launches(in.records<Launch>()), bounds(in.records<Bound>()) {}
+
+  bool serves(const Slots& slots) const {
+    return is_served && !was_refused.load(std::memory_order_relaxed) &&
+           std::all_of(bounds.begin(), bounds.end(), [&](auto& bound) { return bound.holds(slots); });
+  }
 
   // Allocates, launches on the device's current stream, and returns the results.
   Buffers run(const Driver& driver, c10::Device device, const Slots& slots) const {

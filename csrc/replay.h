@@ -3,18 +3,12 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include <atomic>
-
 #include "plan_cache.h"
 
 namespace tileops {
 
 using torch::jit::Stack;
 using Arguments = c10::ArrayRef<c10::IValue>;
-
-struct Counters {
-  std::atomic<int64_t> launches = 0, declines = 0;
-};
 
 inline Arguments arguments(const c10::OperatorHandle& op, const Stack& stack) {
   return torch::jit::last(stack, op.schema().arguments().size());
@@ -23,10 +17,8 @@ inline Arguments arguments(const c10::OperatorHandle& op, const Stack& stack) {
 class Replay {
  public:
   // `plan_op` has the arguments of `op`. Bit i of `run_time` keeps the value of argument i out of the key.
-  Replay(const c10::OperatorHandle& op, c10::OperatorHandle plan_op, c10::DispatchKey backend, uint64_t run_time,
-         Counters& counters)
-      : plan_op_(plan_op), planner_(plan_op.getComputedKernelForDispatchKey(backend)), run_time_(run_time),
-        counters_(counters) {
+  Replay(const c10::OperatorHandle& op, c10::OperatorHandle plan_op, c10::DispatchKey backend, uint64_t run_time)
+      : plan_op_(plan_op), planner_(plan_op.getComputedKernelForDispatchKey(backend)), run_time_(run_time) {
     auto& formals = op.schema().arguments();
     for (size_t i = 0; i < formals.size(); ++i) {
       if (formals[i].alias_info() && formals[i].alias_info()->isWrite()) mutated.push_back(i);
@@ -48,15 +40,23 @@ class Replay {
     return plan;
   }
 
-  // Replaces the arguments on the stack with the plan's results.
-  void run(const Driver& driver, const Plan& plan, const Key& key, size_t arguments, Stack* stack) {
-    auto results = plan.run(driver, key.device, key.slots);
-    counters_.launches.fetch_add(plan.launches.size(), std::memory_order_relaxed);
-    torch::jit::drop(*stack, arguments);
-    for (auto& result : results) stack->emplace_back(std::move(result));
+  // Replaces the arguments on the stack with the plan's results. False if the call is eager's after all.
+  static bool run(const Driver& driver, const Plan& plan, const Key& key, size_t arguments, Stack* stack) {
+    if (!plan.serves(key.slots)) return false;
+    try {
+      auto results = plan.run(driver, key.device, key.slots);
+      plan.counters->launches.fetch_add(plan.launches.size(), std::memory_order_relaxed);
+      torch::jit::drop(*stack, arguments);
+      for (auto& result : results) stack->emplace_back(std::move(result));
+      return true;
+    } catch (const c10::OutOfMemoryError&) {
+      if (plan.buffers.size() == plan.results) throw;  // Only our scratch is more than eager needs.
+    } catch (const Refusal& refusal) {
+      plan.was_refused = true;
+      TORCH_WARN_ONCE("tileops leaves to eager the calls that the driver refuses to launch: ", refusal.what());
+    }
+    return false;
   }
-
-  void count_decline() { counters_.declines.fetch_add(1, std::memory_order_relaxed); }
 
   std::vector<size_t> mutated;  // The positions of the arguments that are written to.
 
@@ -64,7 +64,6 @@ class Replay {
   c10::OperatorHandle plan_op_;
   c10::SafeKernelFunction planner_;
   uint64_t run_time_;
-  Counters& counters_;
   PlanCache plans_;
 };
 

@@ -12,6 +12,7 @@ from torch.autograd import forward_ad
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import torch_tileops as tileops
 from support import FLOATS, as_tuple, output_of
@@ -140,6 +141,57 @@ def test_transforms_give_eagers_answer(entry, device):
     with forward_ad.dual_level():
         dual = forward_ad.make_dual(x, tangent)
         assert_close(*(tuple(forward_ad.unpack_dual(f(dual))) for f in (ours, eager)))
+
+
+@each_entry
+def test_gradients_can_be_batched(entry, device):
+    differentiable_example(entry, device)
+    ours, eager, x = example(entry, device)
+    first = [lambda x, f=f: as_tuple(f(x))[0] for f in (ours, eager)]
+    wanted = torch.autograd.functional.jacobian(first[1], x)
+    with tileops.mode("auto"):
+        got = torch.autograd.functional.jacobian(first[0], x, vectorize=True)
+        y = first[0](x.requires_grad_())
+        basis = torch.eye(y.numel(), dtype=y.dtype, device=device).view(-1, *y.shape)
+        (mapped,) = torch.vmap(lambda g: torch.autograd.grad(y, x, g, retain_graph=True))(basis)
+    assert_close((got, mapped.view(wanted.shape)), (wanted, wanted))
+
+
+@each_entry
+def test_a_result_can_be_changed_in_place_wherever_eagers_can(entry, device):
+    differentiable_example(entry, device)
+    ours, eager, x = example(entry, device)
+    x.requires_grad_()
+    try:
+        wanted = torch.autograd.grad(as_tuple(eager(x))[0].mul_(2).float().square().sum(), x)
+    except RuntimeError:
+        pytest.skip("eager's backward needs the result")
+    for mode in ("force" if device == "cuda" else "auto", "eager"):
+        with tileops.mode(mode):
+            y = as_tuple(ours(x))[0].mul_(2)
+            assert_close(torch.autograd.grad(y.float().square().sum(), x), wanted)
+
+
+@each_entry
+def test_a_training_step_is_counted_under_the_ops_own_name(entry, gpu):
+    ours, _, x = differentiable_example(entry, gpu)
+    before = tileops.stats()
+    loss = ours(x)
+    assert tileops.stats()[entry.name].launches > before[entry.name].launches
+    loss.backward()
+    assert not [name for name in tileops.stats().ops if name.startswith("_")]
+
+
+@pytest.mark.parametrize("name", ["mm", "bmm", "addmm", "linear", "linear_cross_entropy"])
+def test_products_are_seen_by_the_flop_counter(name, device):
+    (entry,) = [entry for entry in ENTRIES if entry.name == name]
+    counts = []
+    for function in differentiable_example(entry, device)[:2]:
+        x = example(entry, device)[2].requires_grad_()
+        with FlopCounterMode(display=False) as counter:
+            function(x).backward()
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] > 0
 
 
 @each_entry

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import functions
-from .runtime.explanation import Explanation, explain_call
+from .runtime.explanation import Explanation, explain_call, first_op
 
 NAMES = [name for name in dir(functions) if not name.startswith("_")]
 
@@ -14,11 +14,18 @@ def explain(
 ) -> Explanation:
     """Say how `tileops.<op>(*args, **kwargs)` would run in the current mode, without running it.
 
-    `op` may also be a `pointwise` function. Given an `arch` such as "sm_90", it plans for a
+    `op` may also be a function: one of ours, or one of PyTorch's, which is explained as it would
+    run under `enable()`. Given an `arch` such as "sm_90", it plans for a
     typical card of that architecture, and the tensors may be on any device, "meta" included.
     """
     if callable(op):
-        return explain_call(op.__name__, lambda: op(*args, **kwargs), arch)
+        name, call = getattr(op, "__name__", type(op).__name__), lambda: op(*args, **kwargs)
+        is_ours = "tileops" in str(getattr(op, "__module__", ""))
+        if is_ours or first_op(call):
+            return explain_call(f"tileops.{name}", call, arch)
+        from .integrations.overrides import OVERRIDES
+
+        return explain_call(f"{name} under tileops.enable()", call, arch, OVERRIDES)
     if op not in NAMES:
         raise ValueError(f"op must be one of {', '.join(NAMES)}, but got {op!r}")
-    return explain_call(op, lambda: getattr(functions, op)(*args, **kwargs), arch)
+    return explain_call(f"tileops.{op}", lambda: getattr(functions, op)(*args, **kwargs), arch)

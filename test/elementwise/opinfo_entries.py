@@ -46,7 +46,9 @@ def fast(name, reference, low, high):
         with torch.autocast(x.device.type, enabled=False):
             return reference(x)
 
-    return Entry(name, REALS, example, reference=keeping_the_dtype, samples=samples)
+    return Entry(
+        name, REALS, example, reference=keeping_the_dtype, samples=samples, approximate=True
+    )
 
 
 def gated(name, reference, *options):

@@ -9,6 +9,7 @@ import torch_tileops as tileops
 from fuzz.cases import run_alone, run_case
 from fuzz.draws import DRAWS, Draw
 from fuzz.guards import Guarded, Planning
+from support import as_tuple
 from support.entries import each_entry
 from torch_tileops.runtime import kernels
 from torch_tileops.runtime.geometry import TYPICAL_GPUS
@@ -21,9 +22,14 @@ def test_random_calls_agree_with_eager(entry, gpu):
 
 
 @each_entry
-def test_every_op_has_draws_that_eager_takes(entry):
-    args, kwargs = DRAWS[entry.name](Draw(0, "cpu", 256), entry.name, entry.dtypes[0])
-    assert entry.ours(*args, **kwargs) is not None
+def test_every_op_has_varied_draws_that_eager_takes(entry):
+    layouts = set()
+    for seed in range(8):
+        args, kwargs = DRAWS[entry.name](Draw(seed, "cpu", 256, ()), entry.name, entry.dtypes[0])
+        for result in as_tuple(entry.eager(*args, **kwargs)):
+            assert result.numel()
+        layouts.add((args[0].shape, args[0].stride()))
+    assert len(layouts) > 4
 
 
 @each_entry

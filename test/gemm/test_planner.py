@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import torch_tileops as tileops
-from support import meta
+from support import meta, run_python
 from torch_tileops.gemm import ROUTES, contract, recipes
 from torch_tileops.runtime.geometry import TYPICAL_GPUS, Geometry, Target
 from torch_tileops.runtime.plan import Decline, Reference, Source, TensorMap
@@ -190,3 +190,17 @@ def test_a_thousand_shapes_share_a_few_kernels():
         plan = recipes.linear(Target(HOPPER, True), a, w, None)
         kernels.add(product_of(plan)[0].kernel.config[2:])
     assert len(kernels) <= 32
+
+
+def test_k_is_not_split_if_pytorch_is_told_not_to():
+    run_python("""
+        import torch, torch_tileops as tileops
+        from support import meta
+        def is_split():
+            with tileops.mode("force"):
+                plan = tileops.explain("mm", meta(16, 2**16), meta(2**16, 64), arch="sm_90")
+            return "merge" in repr(plan)
+        assert is_split()
+        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = (False, False)
+        assert not is_split()
+    """)

@@ -239,3 +239,11 @@ def test_offsets_past_two_to_the_31_reach_the_last_rows(route, n, gpu):
     assert_accurate(result[-3:], a[-3:] @ b, a[-3:].double() @ b.double())
     back = tileops.mm(result, b.T)[-3:]
     assert_accurate(back, result[-3:] @ b.T, result[-3:].double() @ b.T.double())
+
+
+@pytest.mark.parametrize("route", ["wgmma", "skinny", "wmma"])
+def test_an_alpha_of_zero_keeps_a_nan_of_the_product_out(route, gpu):
+    c, a = torch.ones(64, 128, device=gpu).half(), torch.ones(64, 4096, device=gpu).half()
+    b = torch.full((4096, 128), torch.nan, device=gpu).half()
+    with tileops.mode("force", route=route):
+        assert torch.equal(tileops.addmm(c, a, b, alpha=0, beta=2), 2 * c)

@@ -78,6 +78,7 @@ def shifted_loss(x, labels):
         (head_and_loss, [(8, 512, 768), (VOCABULARY, 768), (4096,)], ["linear", "cross_entropy"]),
         (head_and_loss, [(8, 512, 768), (128256, 768), (4096,)], ["cross_entropy"]),
         (shifted_loss, [(1, 4096, 128256), (4096,)], ["cross_entropy"]),
+        (lambda x: x.sum(axis=1), [(2, 2**22)], ["sum"]),
     ],
 )
 def test_it_takes_the_calls_that_kernels_win(function, shapes, ops):
@@ -93,7 +94,6 @@ def test_it_takes_the_calls_that_kernels_win(function, shapes, ops):
         (lambda x: (x * 2).softmax(-1), [(4096, VOCABULARY)]),
         (lambda x: x.softmax(-1) * 2, [(4096, VOCABULARY)]),
         (lambda x: x.double().sum(1), [(2, 2**22)]),
-        (lambda x: x.sum(axis=1), [(2, 2**22)]),
         (lambda x, w: F.linear(x, w), [(4096, 4096), (4096, 4096)]),
         (overwritten_logits, [(4096, VOCABULARY), (4096,)]),
         (logits_of_another_mode, [(4096, VOCABULARY), (4096,)]),

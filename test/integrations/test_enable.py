@@ -8,7 +8,7 @@ import torch
 from torch.nn import functional as F
 
 import torch_tileops as tileops
-from support import output_of
+from support import meta, output_of, run_python
 from support.accuracy import check_accuracy
 from support.entries import ENTRIES
 from support.opinfo import Entry, check_same_error, check_samples, maker
@@ -199,3 +199,45 @@ def test_an_unknown_name_lists_the_valid_ones():
 def test_cpu_tensors_are_not_affected():
     with launching(), tileops.enable():
         assert torch.ones(3, 500).sum(1).tolist() == [500] * 3
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_blocks_may_end_in_any_order(order, recorded):
+    code = f"""
+        blocks = [tileops.enable("sum") for _ in range(2)]
+        for block in blocks:
+            block.__enter__()
+        for launches, i in zip((1, 0), {order}):
+            blocks[i].__exit__(None, None, None)
+            torch.ones(4, 64).sum(1)
+            assert len(driver.launches()) == launches
+    """
+    output_of(recorded(code))
+
+
+@pytest.mark.parametrize("shape", [(4, 8, 1, 1), (4, 1, 5, 1), (1, 8, 1, 6)])
+def test_dimensions_of_size_one_get_eagers_strides(shape, gpu):
+    x = torch.randn(shape, device=gpu)
+    twin = torch.empty(shape, device=gpu, memory_format=torch.channels_last).copy_(x)
+    for pair in ((x, twin), (twin, x), (twin, twin), (twin, x[0])):
+        with launching("add"):
+            ours = enabled(torch.add)(*pair)
+        assert ours.stride() == torch.add(*pair).stride()
+
+
+@pytest.mark.cuda
+def test_a_product_whose_scratch_does_not_fit_is_left_to_eager():
+    run_python("""
+        import torch, torch_tileops as tileops
+        x, w = (torch.ones(n, 4093, device="cuda", dtype=torch.bfloat16) for n in (1024, 65536))
+        wanted = torch.nn.functional.linear(x, w)[0, 0].item()
+        room = torch.cuda.memory_reserved() + 200 * 2**20
+        torch.cuda.set_per_process_memory_fraction(room / torch.cuda.mem_get_info()[1])
+        with tileops.enable():
+            assert torch.nn.functional.linear(x, w)[0, 0].item() == wanted
+        assert tileops.stats()["mm"].declines == 1
+    """)
+
+
+def test_explain_takes_pytorchs_functions():
+    assert tileops.explain(torch.softmax, meta(4, 4096), 1, arch="sm_90").route == "resident"

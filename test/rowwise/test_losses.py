@@ -1,5 +1,7 @@
 """`cross_entropy` and `linear_cross_entropy`: their options, corners and chunks."""
 
+import math
+
 import pytest
 import torch
 from rowwise import plain
@@ -8,7 +10,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_tileops as tileops
-from support import offset_copy
+from support import offset_copy, start_python
 from support.accuracy import assert_same
 from torch_tileops.rowwise import linear_cross_entropy as chunking
 
@@ -87,12 +89,42 @@ def test_with_no_target_that_counts_the_gradient_is_zero(rows, reduction, device
         assert not any(grad.any() for grad in torch.autograd.grad(loss.sum(), inputs))
 
 
-def test_a_target_out_of_range_gives_nan_in_its_own_row_only(gpu):
-    x = randn(gpu, torch.bfloat16, 5, 1000).requires_grad_()
-    target = torch.tensor([1000, 3, -1, 2**40, 2**32 + 1], device=gpu)
-    loss = tileops.cross_entropy(x, target, torch.ones_like(x[0]), reduction="none")
-    (grad,) = torch.autograd.grad(loss, x, torch.ones_like(loss))
-    assert loss.isnan().tolist() == grad.isnan().any(1).tolist() == [True, False, True, True, True]
+@pytest.mark.cuda
+@pytest.mark.parametrize("target", [1000, 2**32 + 1])
+def test_a_target_out_of_range_stops_with_an_assertion(target):
+    process = start_python(f"""
+        import torch, torch_tileops as tileops
+        x, target = torch.ones(2, 1000, device="cuda"), torch.tensor([3, {target}], device="cuda")
+        with tileops.mode("force"):
+            print(tileops.cross_entropy(x, target).item())
+    """)
+    output, _ = process.communicate(timeout=300)
+    assert process.returncode and "target is not a class" in output and "assert" in output
+
+
+def test_a_loss_scale_reaches_the_gradients_of_unlikely_classes_in_float16(device):
+    x, weight = torch.ones(32, 8, device=device), torch.zeros(4096, 8, device=device)
+    weight[2048:] = math.log(1e-8 * 2048) / 8
+    x, weight, target = x.half(), weight.half().requires_grad_(), classes(device, 2048, 32)
+    found = []
+    for function in (tileops.linear_cross_entropy, plain.linear_cross_entropy):
+        loss = function(x, weight, target, out_dtype=torch.float32)
+        found.append(torch.autograd.grad(65536 * loss, weight)[0][2048:].float())
+    assert found[1].min() > 0
+    torch.testing.assert_close(*found, rtol=0.01, atol=0)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean"])
+def test_a_head_takes_any_leading_dimensions(reduction, device):
+    x, weight = (randn(device, torch.float32, *shape) for shape in ((2, 5, 16), (33, 16)))
+    target = classes(device, 33, 2, 5)
+    found = []
+    for shape in ((2, 5), (10,)):
+        flat = x.requires_grad_().view(*shape, 16), weight, target.view(shape)
+        loss = tileops.linear_cross_entropy(*flat, reduction=reduction)
+        assert loss.shape == (shape if reduction == "none" else ())
+        found.append((loss.flatten(), *torch.autograd.grad(loss.sum(), x)))
+    torch.testing.assert_close(*found)
 
 
 def test_masked_classes_and_the_ignore_index_of_each_call(device):
@@ -229,8 +261,8 @@ def test_the_losses_never_wait_for_the_gpu(gpu):
 
 def test_bad_shapes_raise_a_clear_error(device):
     x, head, target = head_and_tokens(device, torch.float32, 6)
-    with pytest.raises(RuntimeError, match=r"must be \(features\) or \(tokens, features\)"):
-        tileops.linear_cross_entropy(x[None], head, target)
+    with pytest.raises(RuntimeError, match=r"must be \(\.\.\., features\)"):
+        tileops.linear_cross_entropy(x[0, 0], head, target)
     with pytest.raises(RuntimeError, match=r"linear_bias must be \[203\]"):
         tileops.linear_cross_entropy(x, head, target, linear_bias=head[0])
     with pytest.raises(ValueError, match="batch_size"):

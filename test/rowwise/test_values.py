@@ -209,3 +209,9 @@ def test_graphs_on_two_streams_share_nothing(route, gpu):
                 graph.replay()
         torch.cuda.synchronize()
         assert_same(results, [tileops.softmax(x, 1) for x in inputs])
+
+
+@pytest.mark.parametrize("width", [7, 1000, 40_000])
+def test_a_constant_row_of_the_lowest_float_normalises_to_zero(width, gpu):
+    x = torch.full((3, width), torch.finfo(torch.float32).min, device=gpu)
+    assert not tileops.layer_norm(x, [width]).any()

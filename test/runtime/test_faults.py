@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from support import output_of, run_python
+from support import meta, output_of, run_python
+from support.ptx import ptx_of
 from torch_tileops.runtime import build, store
 
 SERVED = """
@@ -66,6 +67,35 @@ def test_cut_short_and_altered_entries_are_rebuilt(recorded, cache):
     output = output_of(recorded(SERVED, TILEOPS_CACHE_DIR=cache))
     assert "compiles: 2" in output and "building the launcher" in output and "Warn" not in output
     assert all(store.read(path) for path in cache.iterdir())
+
+
+def test_an_intact_launcher_that_does_not_load_is_rebuilt(recorded, cache, monkeypatch):
+    monkeypatch.setenv("TILEOPS_CACHE_DIR", str(cache))
+    store.write(next(cache.glob("*.so")).name, b"for another C library")
+    output = output_of(recorded(SERVED, TILEOPS_CACHE_DIR=cache))
+    assert "building the launcher" in output and "Warn" not in output
+
+
+def test_kernels_for_a_newer_cuda_than_the_drivers_are_not_used(recorded, cache):
+    output_of(recorded(SERVED, TILEOPS_CACHE_DIR=cache))
+    older = "        tileops.runtime.launcher.cuda_major = 12"
+    output = output_of(recorded(older + WITHOUT_DSL + LEFT_TO_EAGER, TILEOPS_CACHE_DIR=cache))
+    assert_one_warning(output, "cutlass")
+
+
+def test_compiling_leaves_the_programs_options_and_hooks_alone(recorded, cache):
+    code = """
+        import sys
+        sys.argv[1:], hook = ["-d", "data/"], sys.excepthook
+    """
+    after = '        assert sys.excepthook is hook and sys.argv[1:] == ["-d", "data/"]'
+    output = output_of(recorded(code.rstrip(" ") + SERVED + after, TILEOPS_CACHE_DIR=cache))
+    assert output == "compiles: 2\n"
+
+
+@pytest.mark.parametrize("arch", ["sm_87", "sm_103", "sm_110", "sm_121"])
+def test_kernels_compile_for_the_rarer_architectures(arch):
+    assert f".target {arch}" in ptx_of("softmax", meta(4, 4096), 1, arch=arch)
 
 
 def test_a_process_that_is_killed_while_it_writes_blocks_nobody(recorded, cache):

@@ -135,12 +135,59 @@ def test_only_calls_with_gradients_reach_python(recorded):
     output_of(recorded(code))
 
 
-def test_a_failed_launch_raises_the_drivers_error(recorded):
+def test_a_launch_that_the_driver_refuses_warns_once_and_runs_eager(recorded):
+    code = """
+        import warnings
+        warnings.simplefilter("always")
+        driver.fail("launch")
+        for length in (64, 64, 128):
+            assert tileops.sum(torch.ones(4, length), 1).tolist() == [length] * 4
+        assert tileops.stats().declines == 3
+    """
+    assert output_of(recorded(code)).count("CUDA_ERROR_STAND_IN") == 1
+
+
+def test_clusters_are_no_larger_than_the_driver_allows(recorded):
+    code = """
+        driver.limit_clusters(4)
+        tileops.sum(torch.empty(1, 2**16), 1), tileops.softmax(torch.empty(64, 2**16), 1)
+        assert max(launch["cluster"] for launch in driver.launches()) == 4
+    """
+    output_of(recorded(code))
+
+
+def test_loading_a_kernel_leaves_a_new_thread_without_a_context(recorded):
+    code = """
+        from concurrent.futures import ThreadPoolExecutor
+        from torch_tileops.runtime import dispatch, registry
+        def load():
+            dispatch.words_for(registry.OPS["sum"], [torch.empty(1, 2**16), [1], False, None])
+            return driver.has_context()
+        assert not ThreadPoolExecutor().submit(load).result()
+    """
+    output_of(recorded(code))
+
+
+def test_a_subclass_with_a_shape_of_its_own_is_planned_by_its_memory(recorded):
+    code = """
+        class Liar(torch.Tensor):
+            shape = property(lambda self: torch.Size([2, 8]))
+        x = torch.empty(4, 64)
+        with tileops.enable("sum"):
+            assert x.as_subclass(Liar).sum(1).size() == x.sum(1).size() == (4,)
+        assert len(driver.launches()) == 2
+    """
+    output_of(recorded(code))
+
+
+def test_a_number_out_of_range_is_left_to_eager_by_a_cached_plan(recorded):
     code = """
         import pytest
-        driver.fail("launch")
-        with pytest.raises(RuntimeError, match="CUDA_ERROR_STAND_IN while launching"):
-            tileops.sum(torch.empty(4, 64), 1)
+        x = torch.ones(64, dtype=torch.int32)
+        tileops.add(x, x, alpha=2)
+        with pytest.raises(RuntimeError, match="without overflow"):
+            tileops.add(x, x, alpha=2**31)
+        assert len(driver.launches()) == 1
     """
     output_of(recorded(code))
 

@@ -6,6 +6,10 @@ from torch.utils._pytree import tree_map
 from . import as_tuple
 
 
+class Inaccurate(AssertionError):
+    pass
+
+
 def to_float64(args):
     def widen(x):
         if isinstance(x, torch.dtype) and x.is_floating_point:
@@ -43,7 +47,8 @@ def assert_accurate(ours, eager, truth):
         rounding = info.eps * exact.abs().clamp(min=info.smallest_normal)
         for measure in (torch.linalg.vector_norm, torch.max):
             allowed = 2 * measure(peer_error) + measure(rounding)
-            assert measure(error) <= allowed, f"error {measure(error):.3e}, allowed {allowed:.3e}"
+            if not measure(error) <= allowed:
+                raise Inaccurate(f"error {measure(error):.3e}, allowed {allowed:.3e}")
 
 
 def check_accuracy(ours, eager, *args, **kwargs):

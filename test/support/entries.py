@@ -40,7 +40,11 @@ def example(entry, device, dtype=torch.float32):
 
 
 def assert_close(ours, eager):
-    """Gradients are compared closely in test_opinfo. Here they must be the right ones."""
+    """Each row is the right one. Accuracy is for test_opinfo. A vector has a value for each row."""
     for got, wanted in zip(as_tuple(ours), as_tuple(eager), strict=True):
-        assert got.dtype == wanted.dtype
-        assert (got.double() - wanted.double()).norm() <= 0.02 * wanted.double().norm() + 1e-5
+        assert (got.dtype, got.shape) == (wanted.dtype, wanted.shape)
+        got, wanted = (x.double() if x.dim() > 1 else x.double().view(-1, 1) for x in (got, wanted))
+        errors, sizes = (got - wanted).norm(dim=-1), wanted.norm(dim=-1)
+        # A row whose terms cancel is measured against the others.
+        allowed = 0.02 * torch.maximum(sizes, 0.25 * sizes.mean()) + 1e-5
+        assert (errors <= allowed).all(), f"a row is off by {(errors / allowed).max():.3g} x 2%"

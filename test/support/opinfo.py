@@ -1,7 +1,9 @@
 """Runs an op on PyTorch's OpInfo samples, or on samples of our own, and compares with eager."""
 
+import collections
 import contextlib
 import functools
+import math
 import re
 import warnings
 from collections.abc import Callable
@@ -14,7 +16,9 @@ from torch.utils._pytree import tree_leaves, tree_map
 import torch_tileops as tileops
 
 from . import as_tuple
-from .accuracy import assert_accurate, assert_same, to_float64
+from .accuracy import Inaccurate, assert_accurate, assert_same, to_float64
+
+FEW = 64
 
 
 @dataclass
@@ -33,6 +37,8 @@ class Entry:
     samples: Callable | None = None
     """`samples(make)` yields `(args, kwargs)`."""
     exact: bool = False
+    approximate: bool = False
+    """A fast op, which has its own bounds and not the accuracy rule."""
     skipped_variants: tuple = ()
     private_ops: tuple = field(default=())
     """Further registered ops that this entry reaches."""
@@ -75,6 +81,21 @@ class Entry:
                 for error in info.error_inputs(device):
                     sample = error.sample_input
                     yield (sample.input, *sample.args), sample.kwargs
+        for args, kwargs in _spoiled(*self.example(maker(device, self.dtypes[0], low=0.5, high=2))):
+            try:
+                self.eager(*args, **kwargs)
+            except (RuntimeError, TypeError, LookupError, ValueError, AttributeError):
+                yield args, kwargs
+
+
+def _spoiled(args, kwargs):
+    """A call with one argument of another shape, dtype, value or type."""
+    for i, arg in enumerate(args):
+        others = ["text"] if isinstance(arg, torch.dtype) else ["text", 7, [7]]
+        if isinstance(arg, torch.Tensor):
+            others = ["text", arg.new_ones(3, 2, 11), arg.to(torch.int32)][: 3 if i == 0 else 2]
+        yield from (((*args[:i], other, *args[i + 1 :]), kwargs) for other in others)
+    yield from ((args, kwargs | {name: 7}) for name in kwargs)
 
 
 def maker(device, dtype, **defaults):
@@ -88,18 +109,26 @@ def maker(device, dtype, **defaults):
 def check_samples(entry, device, dtype):
     """Returns how many non-empty samples reached a kernel, and how many there were."""
     served = total = 0
+    inaccurate, pool = [], collections.defaultdict(list)
     for args, kwargs in entry.calls(device, dtype):
         try:
             with warnings.catch_warnings(action="ignore"):
-                reached = _check_call(entry, args, kwargs)
+                reached = _check_call(entry, args, kwargs, pool)
         except Exception as error:
             error.add_note(f"in {entry.name} of {tree_map(summary, (args, kwargs))}")
-            raise
+            if not isinstance(error, Inaccurate):
+                raise
+            inaccurate.append(f"{error} {error.__notes__[0]}")
+            continue
         tensors = _tensors((args, kwargs))
         # A few of PyTorch's samples are on the CPU whatever device is asked for.
         is_on_device = any(x.device.type == device for x in tensors)
         if reached is not None and is_on_device and all(x.numel() for x in tensors):
             served, total = served + reached, total + 1
+    assert not inaccurate, "\n".join([f"{len(inaccurate)} samples", *inaccurate[:8]])
+    for results in pool.values():
+        if sum(len(got) for got, _, _ in results) >= FEW:
+            assert_accurate(*map(torch.cat, zip(*results, strict=True)))
     return served, total
 
 
@@ -108,13 +137,17 @@ def check_same_error(entry, args, kwargs):
         entry.eager(*args, **kwargs)
     # A call that fits no signature is rejected by a different parser, in other words.
     unparsed = re.search(r"invalid combination|argument '|positional argument", str(raised.value))
-    with pytest.raises((TypeError, RuntimeError) if unparsed else raised.type) as ours:
+    unparsed = unparsed or raised.type is AttributeError
+    unparsed = unparsed or not entry.namesake  # Nor are the words of a plain formula ours.
+    with pytest.raises(
+        (TypeError, RuntimeError, ValueError, raised.type) if unparsed else raised.type
+    ) as ours:
         entry.ours(*args, **kwargs)
     assert not isinstance(ours.value, tileops.Declined)
     assert unparsed or str(ours.value).splitlines()[0] == str(raised.value).splitlines()[0]
 
 
-def _check_call(entry, args, kwargs):
+def _check_call(entry, args, kwargs, pool):
     """Whether a kernel served it, or None if eager rejects it too."""
     args, kwargs = tree_map(_leaf, (args, kwargs))
     try:
@@ -123,15 +156,15 @@ def _check_call(entry, args, kwargs):
         check_same_error(entry, args, kwargs)
         return None
     try:
-        reached = _compare(entry, args, kwargs, eager)
+        reached = _compare(entry, args, kwargs, eager, pool)
     except tileops.Declined:
         with tileops.mode("auto"):
-            _compare(entry, args, kwargs, entry.eager(*args, **kwargs))
+            _compare(entry, args, kwargs, entry.eager(*args, **kwargs), pool)
         return False
     return reached
 
 
-def _compare(entry, args, kwargs, eager):
+def _compare(entry, args, kwargs, eager, pool):
     launches = tileops.stats().launches
     ours = entry.ours(*args, **kwargs)
     is_input = any(ours is x for x in _tensors(args)) and any(eager is x for x in _tensors(args))
@@ -145,7 +178,7 @@ def _compare(entry, args, kwargs, eager):
     if entry.exact:
         assert_same(ours, eager)
     else:
-        _assert_agree(ours, eager, truth)
+        _assert_agree(entry, ours, eager, truth, pool)
 
     weights = [torch.randn_like(y) if y.requires_grad else None for y in as_tuple(eager)]
     try:
@@ -155,16 +188,30 @@ def _compare(entry, args, kwargs, eager):
         return reached
     with entry.around_backward():
         got = _gradients(ours, weights, (args, kwargs))
-    _assert_agree(got, wanted, lambda: _gradients(truth(), to_float64(weights), wide))
+    _assert_agree(entry, got, wanted, lambda: _gradients(truth(), to_float64(weights), wide), pool)
     return reached
 
 
-def _assert_agree(ours, eager, truth):
-    """Where PyTorch's own tolerances do not hold, eager may be the one that is off."""
+def _assert_agree(entry, ours, eager, truth, pool):
+    """The accuracy rule. Eager may be exact by chance on a few elements, so those are pooled."""
+    pairs = list(zip(as_tuple(ours), as_tuple(eager), strict=True))
+    if all(_is_close(*pair, rtol=0, atol=0) for pair in pairs):
+        return
+    for (got, peer), exact in zip(pairs, as_tuple(truth()), strict=True):
+        is_few = got.is_floating_point() and got.numel() < FEW and bool(exact.isfinite().all())
+        if not (is_few or entry.approximate) or not _is_close(got, peer):
+            assert_accurate(got, peer, exact)
+        elif got.numel() and not entry.approximate:
+            scale = 2.0 ** -min(max(math.frexp(exact.abs().max())[1], -10), 10)
+            pool[got.dtype].append([x.detach().flatten().cpu() * scale for x in (got, peer, exact)])
+
+
+def _is_close(got, wanted, **tolerances):
     try:
-        torch.testing.assert_close(as_tuple(ours), as_tuple(eager), equal_nan=True)
+        torch.testing.assert_close(got, wanted, equal_nan=True, **tolerances)
     except AssertionError:
-        assert_accurate(ours, eager, truth())
+        return False
+    return True
 
 
 def _gradients(results, weights, args):

@@ -29,8 +29,16 @@ class Driver:
         """Those since the last call."""
         return [json.loads(line) for line in self._library.take_record().splitlines()]
 
-    def fail(self, step):
-        ctypes.c_int.in_dll(self._library, f"{step}_status").value = 1
+    def fail(self, step, status=1):
+        ctypes.c_int.in_dll(self._library, f"{step}_status").value = status
+
+    def limit_clusters(self, size):
+        ctypes.c_int.in_dll(self._library, "largest_cluster").value = size
+
+    def has_context(self):
+        """Whether one is current in this thread."""
+        self._library.has_context.restype = ctypes.c_bool
+        return self._library.has_context()
 
 
 def connect(library, arch=90):

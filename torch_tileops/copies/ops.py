@@ -121,6 +121,7 @@ define(
         ROUTES,
         reference=_copy_reference,
         takes_cpu_scalars=True,
+        part_of="copy_",
     )
 )
 

@@ -3,20 +3,17 @@
 A call with `out=` or `inplace=` is left to eager.
 """
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ..runtime.dispatch import run_declined
 from ..runtime.operands import unwrapped
 from . import ops as ops
 from .fusion import pointwise
 from .operations import check_floating
-from .promotion import INTEGERS
 
 __all__ = [
     "add",
@@ -59,8 +56,6 @@ __all__ = [
 Operand = Tensor | float
 Out = Tensor | None
 NUMBERS = (int, float, complex)
-HALF_MAX = torch.finfo(torch.float16).max
-INTEGER_LIMITS = {dtype: (torch.iinfo(dtype).min, torch.iinfo(dtype).max) for dtype in INTEGERS}
 
 _ops = torch.ops.tileops
 
@@ -327,18 +322,6 @@ def where(
     if isinstance(input, Tensor) and isinstance(other, Tensor):
         return op.self(condition, input, other)
     input, other = unwrapped(input), unwrapped(other)
-    if _overflows(input, other) or _overflows(other, input):
-        return _in_eager("where", "the number does not fit the dtype", condition, input, other)
     if isinstance(input, Tensor):
         return op.ScalarOther(condition, input, other)
     return (op.ScalarSelf if isinstance(other, Tensor) else op.Scalar)(condition, input, other)
-
-
-def _overflows(number: Any, x: Any) -> bool:
-    """Eager raises for such a number, and a plan does not see its value."""
-    if not isinstance(x, Tensor) or is_dynamo_compiling():
-        return False
-    if x.dtype is torch.float16 and isinstance(number, (int, float)):
-        return HALF_MAX < abs(number) < math.inf
-    limits = INTEGER_LIMITS.get(x.dtype)
-    return limits is not None and isinstance(number, int) and not limits[0] <= number <= limits[1]

@@ -63,6 +63,7 @@ def _define_backward(results: int) -> None:
             decomposition=_decompose,
             run_time=("numbers",),
             takes_cpu_scalars=True,
+            part_of=lambda tensors, numbers, op, text: op,
         )
     )
 

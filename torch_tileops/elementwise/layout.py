@@ -8,6 +8,8 @@ from ..runtime.geometry import contiguous_strides
 
 Layout = tuple[Sizes, Sizes]
 """A shape and its strides."""
+CHANNELS_LAST = (1, 3, 2, 0)
+"""The order of an image's dimensions, innermost first."""
 
 
 def broadcast_shape(shapes: Sequence[Sizes]) -> Sizes | None:
@@ -45,6 +47,15 @@ def result_layout(operands: Sequence[Layout]) -> Layout | None:
         return None
     if all(map(is_row_major, operands)) or 0 in shape:
         return shape, contiguous_strides(shape)
+    if all(own == shape for own, _ in operands):
+        # These shortcuts of eager's decide the strides of dimensions of size 1.
+        for usual in [tuple(range(len(shape)))[::-1]] + [CHANNELS_LAST] * (len(shape) == 4):
+            if all(_is_dense(layout, usual) for layout in operands):
+                return shape, dense_strides(shape, usual)
+        first = operands[0]
+        if len(set(operands)) == 1:
+            if _is_dense(first, sorted(range(len(shape)), key=first[1].__getitem__)):
+                return first
     opinions = [expanded_strides(own, strides, shape) for own, strides in operands]
     order = list(reversed(range(len(shape))))  # Innermost first.
     for i in range(1, len(order)):
@@ -58,8 +69,16 @@ def result_layout(operands: Sequence[Layout]) -> Layout | None:
 
 
 def is_row_major(layout: Layout) -> bool:
+    """Whether a result is contiguous if all its operands are such."""
     shape, strides = layout
-    return all(map(operator.gt, strides, strides[1:])) or strides == contiguous_strides(shape)
+    is_ordered = all(map(operator.gt, strides, strides[1:])) and 1 not in shape
+    return is_ordered or strides == contiguous_strides(shape)
+
+
+def _is_dense(layout: Layout, order: Sequence[int]) -> bool:
+    shape, strides = layout
+    wanted = dense_strides(shape, order)
+    return all(size == 1 or a == b for size, a, b in zip(shape, strides, wanted, strict=True))
 
 
 def _belongs_outside(dim: int, other: int, shape: Sizes, opinions: Sequence[Sizes]) -> bool | None:

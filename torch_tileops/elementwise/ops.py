@@ -55,7 +55,7 @@ def declare(
         options.setdefault("reference", lambda *args: reference(*call(*args)))
     CALLS[overload_name] = call
     options["gradient"] = gradient_of(label, call) if differentiable else None
-    options |= {"run_time": run_time, "takes_cpu_scalars": True}
+    options |= {"run_time": run_time, "takes_cpu_scalars": True, "part_of": label}
     return define(Op(schema, partial(_plan, label, call), ROUTES, **options))
 
 

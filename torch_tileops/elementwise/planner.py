@@ -8,16 +8,23 @@ import torch
 from ..primitives.hardware import FP8_ARCH
 from ..runtime.dims import coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
-from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_address
+from ..runtime.plan import Bound, Buffer, Decline, Launch, Plan, Reference, buffer_address
 from . import routes
 from .contract import Formula
 from .expression import Expression, needed_for, restricted
 from .job import Job, Operand
 from .layout import Layout, expanded_strides, is_row_major, result_layout
 from .operations import data_args
-from .promotion import FP8, Kind, Rank, number_kind, objection, types_of, with_named_casts
-
-"""The oldest architecture that converts to and from fp8."""
+from .promotion import (
+    FP8,
+    Kind,
+    Rank,
+    checked_numbers,
+    number_kind,
+    objection,
+    types_of,
+    with_named_casts,
+)
 
 Input = Geometry | Scalar
 
@@ -53,7 +60,16 @@ def plan_expression(
             return routed
         route = routed[0]
         launches += routed[1]
-    return Plan(route, tuple(buffers), launches)
+    bounds: tuple[Bound, ...] = ()
+    for i, *ends in _checked_inputs(formula):
+        bounds += number.within(*ends) if isinstance(number := inputs[i], Scalar) else ()
+    return Plan(route, tuple(buffers), launches, bounds=bounds)
+
+
+@functools.lru_cache(maxsize=1024)
+def _checked_inputs(formula: Formula) -> list[tuple[int, float, float]]:
+    checked = checked_numbers(formula.expression, formula.types)
+    return [each for each in checked if each[0] < formula.expression.inputs]
 
 
 def kind_of(value: Input) -> Kind:
@@ -112,7 +128,7 @@ def _output_layouts(expression: Expression, inputs: Sequence[Input]) -> list[Lay
         return found
     known: dict[tuple[Layout, ...], Layout | None] = {(): ((), ())}
     for node in expression.nodes:
-        operands = tuple(dict.fromkeys([layouts[i] for i in data_args(node) if layouts[i][0]]))
+        operands = tuple(dict.fromkeys([layouts[i] for i in data_args(node)]))
         if operands not in known:
             known[operands] = result_layout(operands)
         layout = known[operands]

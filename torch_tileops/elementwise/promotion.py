@@ -2,12 +2,13 @@
 
 import enum
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from ..runtime.operands import HALVES
+from ..runtime.operands import HALVES, range_of, widened
 from .expression import Expression, Node
 from .operations import OPERATIONS, Rule, data_args
 
@@ -119,6 +120,19 @@ def with_named_casts(expression: Expression, types: Sequence[Type]) -> Expressio
     return expression._replace(nodes=tuple(nodes))
 
 
+def checked_numbers(
+    expression: Expression, types: Sequence[Type]
+) -> Iterator[tuple[int, float, float]]:
+    """The values whose range eager checks if they are Python numbers, each with that range."""
+    for node, kind in zip(expression.nodes, types[expression.inputs :], strict=True):
+        dtype = kind.operand_dtype
+        if node.op == "where":
+            yield from ((arg, *range_of(dtype)) for arg in node.args[1:])
+        elif node.op.endswith("_scaled"):
+            low, high = range_of(widened(dtype) if dtype.is_floating_point else dtype)
+            yield node.args[2], *((-high, -low) if node.op == "sub_scaled" else (low, high))
+
+
 def objection(expression: Expression, types: Sequence[Type]) -> str | None:
     """Why no kernel computes with these types. Mostly, it is that eager rejects them."""
     for kind in types:
@@ -137,6 +151,10 @@ def objection(expression: Expression, types: Sequence[Type]) -> str | None:
             exponent = nodes.get(node.args[1])
             if exponent is None or exponent.op != "constant" or exponent.number < 0:
                 return "an integer power needs a constant exponent that is not negative"
+    for value, low, high in checked_numbers(expression, types):
+        number = nodes[value].number if value in nodes and nodes[value].op == "constant" else 0
+        if math.isfinite(number) and not low <= number <= high:
+            return f"{number} does not fit the dtype"
     return None
 
 

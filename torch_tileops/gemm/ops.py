@@ -1,5 +1,6 @@
 """Declares the matrix products as `torch.ops.tileops.*`."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -34,6 +35,12 @@ def _with_out_dtype(name: str, *args: Any) -> Tensor:
     return aten.dtype(*tensors, out_dtype, **factors)
 
 
+def _flops(name: str, *args: Any) -> int:
+    a, b = args[1:3] if name == "addmm" else args[:2]
+    columns = math.prod(b.shape[:-1]) if name == "linear" else b.shape[-1]
+    return 2 * a.numel() * columns
+
+
 def _declare(schema: str, planner: Callable[..., Any], gradient: Gradient) -> None:
     overload = schema.partition("(")[0]
     name, _, typed = overload.partition(".")
@@ -46,6 +53,7 @@ def _declare(schema: str, planner: Callable[..., Any], gradient: Gradient) -> No
         gradient=gradient,
         run_time=("beta", "alpha"),
         autocast=None if typed else _to_autocast_dtype,
+        flops=partial(_flops, name),
     )
     define(op)
 
@@ -74,5 +82,7 @@ define(
         recipes.linear_backward,
         ROUTES,
         reference=gradients.of_linear_separately,
+        part_of="linear",
+        flops=lambda grad, x, weight: 4 * grad.numel() * x.shape[1],
     )
 )

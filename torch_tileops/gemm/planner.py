@@ -112,7 +112,7 @@ def _fastest(gpu: Gpu, route: str | None, p: Problem) -> Choice:
 def _for_aligned(gpu: Gpu, route: str | None, p: Problem) -> tuple[str, Tiling]:
     if gpu.arch != HOPPER or route == "wmma" or not p.k:
         return "wmma", min(tiling.wmma_options(gpu, p))
-    tiles = tiling.fastest_wgmma(gpu, p, may_split=route != "wgmma")
+    tiles = tiling.fastest_wgmma(gpu, p, may_split=route != "wgmma" and p.may_split)
     is_skinny = p.m <= tiling.SKINNY_ROWS or tiles.splits > 1
     return route or ("skinny" if is_skinny else "wgmma"), tiles
 

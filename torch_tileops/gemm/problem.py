@@ -82,6 +82,13 @@ class Problem(NamedTuple):
     """The caller's tensor to write to, whose rows are contiguous and `pitch` apart."""
 
     @property
+    def may_split(self) -> bool:
+        """PyTorch has a switch for split K, so that a row's bits do not depend on the others."""
+        name = "fp16" if self.dtype == torch.float16 else "bf16"
+        switch = f"allow_{name}_reduced_precision_reduction_split_k"
+        return bool(getattr(torch.backends.cuda.matmul, switch))
+
+    @property
     def pitch(self) -> int:
         if self.out is None or self.batch * self.m == 1:
             return self.n

@@ -9,7 +9,7 @@ import torch
 
 from ..runtime.dims import coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
-from ..runtime.operands import HALVES
+from ..runtime.operands import HALVES, range_of
 from ..runtime.plan import Decline, Plan
 from .planner import plan_products
 from .problem import Addend, Matrix, Problem, matrix_of
@@ -50,7 +50,11 @@ def addmm(
     problem = _product("addmm", 2, a, b, out_dtype, out)
     if isinstance(problem, Decline):
         return problem
-    return _plan_with_addend(target, problem, c, alpha, beta)
+    plan = _plan_with_addend(target, problem, c, alpha, beta)
+    if isinstance(plan, Decline):
+        return plan
+    ends = range_of(torch.float32)
+    return plan._replace(bounds=alpha.within(*ends) + beta.within(*ends))
 
 
 def linear(target: Target, x: Geometry, weight: Geometry, bias: Geometry | None) -> Answer:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Float32, Float64, Int32, Int64
 
-from ..primitives.arithmetic import divide_unsigned
+from ..primitives.arithmetic import divide_unsigned, fma_if
 from ..primitives.convert import ELEMENT_TYPES, pack, unpack
 from ..primitives.memory import load_global, store_global
 from ..primitives.ptx import Value
@@ -65,7 +65,8 @@ def addend_values(words: Sequence[Value], epilogue: Epilogue, count: int = 1) ->
 
 def scale_and_add(sink: Sink, sums: Sequence[Value], addends: Sequence[Value]) -> list[Value]:
     alpha, beta = Float32(sink.alpha), Float32(sink.beta)
-    return [alpha * total + beta * addend for total, addend in zip(sums, addends, strict=True)]
+    pairs = zip(sums, addends, strict=True)  # If alpha is 0, a NaN of the product is not added.
+    return [fma_if(alpha != 0, alpha, total, beta * addend) for total, addend in pairs]
 
 
 def emit(

@@ -87,7 +87,7 @@ def wmma_options(gpu: Gpu, p: Problem) -> list[Tiling]:
         if wmma_shared_bytes((rows, columns, depth), stages) > gpu.shared_bytes:
             depth, step_us = depth // 2, step_us / 2
         tiles, steps = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns), ceil_div(p.k, depth)
-        most = min(ctas * gpu.sms // tiles, steps)
+        most = min(ctas * gpu.sms // tiles, steps) if p.may_split else 1
         for splits in (1, most) if most > 1 else (1,):
             time = costs.wmma(gpu, p, step_us, depth, tiles * splits, splits)
             found.append(Tiling(time, (rows, columns, depth), columns, splits, stages))

@@ -32,7 +32,7 @@ def _serve(aten: str, like: str, planner: Callable[..., Answer] | None, *names: 
     """`like` is the op of ours whose routes and counters it shares, and by default its planner."""
     op = OPS[like]
     schema = str(find_overload(torch.ops.aten, aten)._schema).removeprefix("aten::")
-    name = op.name.strip("_")
+    name = op.counted_as(())
     OVERRIDES[aten] = Override(
         schema,
         planner or op.planner,
@@ -144,7 +144,7 @@ for name in ("all", "any"):
         _serve(aten, name, partial(_truth, name), "reductions")
 
 # ATen's clone, contiguous, reshape and conversions all allocate and then call this.
-_serve("copy_", "_copy_", _copy, "copies", "copy_", "clone", "contiguous", "cast")
+_serve("copy_", "_copy_", _copy, "copies", "clone", "contiguous", "cast")
 for name in ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor"):
     _serve(name, name, partial(_binary, name), "elementwise")
 

@@ -4,7 +4,10 @@ import atexit
 import contextlib
 import re
 import threading
-from collections.abc import Collection, Iterable
+import warnings
+import weakref
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 import torch
 
@@ -12,10 +15,21 @@ from ..runtime import launcher, registry
 
 Names = Iterable[str] | str | None
 
+
+@dataclass(eq=False)
+class _Choice:
+    overloads: frozenset[str]
+    switch: "weakref.ref[_Switch] | None" = None
+    is_open: bool = False
+    """It is that of a `with` block which has not ended."""
+
+
 _lock = threading.Lock()
+_history = [_Choice(frozenset())]
+"""The last one holds. Earlier ones are kept while the end of a block can bring them back."""
 _installed: set[str] = set()
-_chosen: frozenset[str] = frozenset()
-"""Both hold the names of ATen overloads."""
+_taken: set[str] = set()
+"""The ATen overloads that we stand in front of, and those that other code had replaced."""
 
 
 def enable(
@@ -35,39 +49,71 @@ def enable(
             raise ValueError(f"enable takes {', '.join(sorted(CHOICES))}, but got {unknown[0]!r}")
         return {overload for name in listed for overload in CHOICES[name]}
 
-    previous = _chosen
-    _choose(named(CHOICES if include is None else include) - named(exclude))
-    return _Restoring(previous)
+    switch = _Switch(frozenset(named(CHOICES if include is None else include) - named(exclude)))
+    _add(switch.choice)
+    return switch
 
 
 def disable() -> None:
     """Undo `enable`."""
-    _choose(())
+    _add(_Choice(frozenset()))
 
 
-class _Restoring(contextlib.AbstractContextManager[object]):
-    def __init__(self, previous: Collection[str]) -> None:
-        self._previous = previous
+class _Switch(contextlib.AbstractContextManager[object]):
+    """Blocks may end in any order, as those of different threads do."""
+
+    def __init__(self, overloads: frozenset[str]) -> None:
+        self.choice = _Choice(overloads, weakref.ref(self))
+
+    def __enter__(self) -> object:
+        with _lock:
+            self.choice.is_open = True
+            if self.choice not in _history:  # Another block has ended since it was made.
+                _history.append(self.choice)
+                _apply()
+        return self
 
     def __exit__(self, *exception: object) -> None:
-        _choose(self._previous)
+        with _lock:
+            if self.choice in _history:
+                at = _history.index(self.choice)
+                del _history[at]
+                while at < len(_history) and not _history[at].is_open:  # Made inside the block.
+                    del _history[at]
+                _apply()
 
 
-def _choose(overloads: Collection[str]) -> None:
-    """Kernels stay registered once they are, because removing one is not thread-safe either."""
-    global _chosen
+def _add(choice: _Choice) -> None:
     with _lock:
-        _chosen = frozenset(overloads)
-        if not launcher.backend:
-            return
-        for name in _chosen - _installed:
-            from .overrides import OVERRIDES
+        _history.append(choice)
+        for at in reversed(range(1, len(_history) - 1)):
+            pair = _history[at : at + 2]
+            if not any(each.switch and each.switch() for each in pair):
+                del _history[at]
+        _apply()
 
+
+def _apply() -> None:
+    """Kernels stay registered once they are, because removing one is not thread-safe either."""
+    if not launcher.backend:
+        return
+    chosen = _history[-1].overloads
+    if new := chosen - _installed - _taken:
+        from .overrides import OVERRIDES
+
+        for name in new:
             if _has_atens_own_kernel(name):
                 registry.override(OVERRIDES[name])
                 _installed.add(name)
-        for name in _installed:
-            torch.ops._tileops.switch_override(name, name in _chosen)
+        if taken := new - _installed:
+            _taken.update(taken)
+            warnings.warn(
+                f"tileops.enable leaves {', '.join(sorted(taken))} alone: PyTorch or another "
+                "library has replaced ATen's kernel. tileops' own functions still serve them.",
+                stacklevel=4,
+            )
+    for name in _installed:
+        torch.ops._tileops.switch_override(name, name in chosen)
 
 
 def _has_atens_own_kernel(overload: str) -> bool:

@@ -7,7 +7,7 @@ from cutlass import Boolean, Float32, Float64, Int32, Uint32
 from cutlass._mlir.dialects import arith
 from cutlass._mlir.dialects import math as library
 
-from .ptx import Value, instruction
+from .ptx import Value, inline, instruction
 
 LOG2_E = math.log2(math.e)
 
@@ -53,6 +53,12 @@ def multiply(a: Value, b: Value) -> Value:
 def fma(a: Value, b: Value, c: Value) -> Value:
     """`a * b + c`, rounded once."""
     return _rounded("fma", a, b, c)
+
+
+def fma_if(condition: Value, a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c` in f32 if the condition holds, and otherwise `c`, in one instruction."""
+    text = "mov.f32 $0, $4; @$1 fma.rn.f32 $0, $2, $3, $0;"
+    return inline(text, [Float32], [Boolean(condition), a, b, c])[0]
 
 
 def _rounded(name: str, *operands: Value) -> Value:

@@ -36,6 +36,11 @@ def reduce_warp(name: str, value: Value) -> Value:
     return inline(text, [type(value)], [value], pure=False)[0]
 
 
+def any_in_warp(condition: Value) -> Value:
+    """The whole warp must call this."""
+    return reduce_warp("max", Int32(condition)) != 0
+
+
 def exchange(value: Value, lane_mask: Value | int) -> Value:
     """The value of lane `lane ^ lane_mask`. The whole warp must call this."""
     text = f"shfl.sync.bfly.b32 $0, $1, $2, {WARP - 1}, -1;"

@@ -141,7 +141,7 @@ def _through_eager(eager: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -
     """Differentiate eager's own op, for formulas that are mostly corner cases."""
     again = torch.is_grad_enabled()
     with torch.enable_grad():
-        x = x if again else x.detach().requires_grad_()
+        x = x.view_as(x)  # So that the hooks of `x` do not see this gradient too.
         return (torch.autograd.grad(eager(x), x, grad, create_graph=again)[0],)
 
 

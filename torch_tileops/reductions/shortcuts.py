@@ -5,6 +5,7 @@ A user's subclass gets none, since it may have replaced any of the methods that 
 
 from collections.abc import Callable, Sequence
 
+import torch
 from cutlass import BFloat16, Float16, Float32, Int32, Int64, Uint32
 
 from ..primitives.arithmetic import add, fast_exp, is_nan, maximum, minimum, select
@@ -12,6 +13,7 @@ from ..primitives.convert import extremum_of_pairs, from_words, to_words, unpack
 from ..primitives.memory import Words
 from ..primitives.ptx import Value, ValueType
 from ..primitives.sync import reduce_warp
+from .contract import Config
 from .traits import LogSumExpOps, MaxOps, MinOps, State, SumOps, Trait, pairwise
 
 HIGHEST = 2**31 - 1
@@ -58,9 +60,9 @@ def _flip_negatives(bits: Value) -> Value:
     return bits ^ ((bits >> 31) & HIGHEST)
 
 
-def picks_one(trait: Trait) -> bool:
-    """Whether a batch's state is that of its best vector alone."""
-    return _is_built_in(trait, MaxOps)
+def picks_one(trait: Trait, config: Config) -> bool:
+    """Whether a batch's state is that of its best vector alone, as it is in memory."""
+    return _is_built_in(trait, MaxOps) and config.through is None and config.dtype != torch.bool
 
 
 def best_vector(

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
+import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint8, Uint64, const_expr, cute
 
 from ..primitives.arithmetic import minimum
@@ -63,6 +64,8 @@ def locate(outer: Outer, number: Int64) -> tuple[Int64, Int64]:
 def values_in(words: Words, count: int, trait: Trait, config: Config) -> list[Value]:
     """The elements of one load, in the trait's accumulator type."""
     values = unpack(words, ELEMENT_TYPES[config.dtype], count)
+    if config.dtype == torch.bool:  # Any byte but 0 is true.
+        values = [Int32(value != 0) for value in values]
     if config.through is not None:
         values = [ELEMENT_TYPES[config.through](value) for value in values]
     return [trait.acc(value) for value in values]
@@ -120,7 +123,7 @@ def fold_row(
             )
 
         base = head + at * vector
-        if const_expr(vector > 1 and config.through is None and shortcuts.picks_one(trait)):
+        if const_expr(vector > 1 and shortcuts.picks_one(trait, config)):
             present = [i * lanes < left for i in range(loads)]
             best, number = shortcuts.best_vector(trait, ELEMENT_TYPES[config.dtype], batch, present)
             index = base + number * lanes * vector

@@ -23,6 +23,7 @@ Kernels = dict[Hashable, tuple[kernels.Kernel, ...]]
 def run(
     compiled: Kernels, trait: Trait, label: str, x: torch.Tensor, dtypes: tuple[torch.dtype, ...]
 ) -> tuple[torch.Tensor, ...] | None:
+    x = geometry.plain(x)
     _check_arguments(trait, x, dtypes)
     if not _has_long_aligned_rows(x):
         return None
@@ -47,6 +48,11 @@ def run(
         specs: tuple[KernelSpec, ...] = plan.launches[0].kernel, planner.merge_kernel(what, "xcta")
         binaries = [kernels.compile_spec(spec, gpu.arch, label) for spec in specs]
         compiled[key] = tuple(kernels.load(binary, gpu, device) for binary in binaries)
+    if plan.launches and plan.launches[0].cluster > 1:
+        if not compiled[key][0].fits(device, plan.launches[0]):
+            target = target._replace(gpu=gpu._replace(max_cluster=1))
+            plan = planner.plan_reduction(target, what, geometry.geometry_of(x), (1,), False)
+            assert isinstance(plan, Plan)
     words = wire.encode(plan, compiled.get(key, ())[: len(plan.launches)])
     counters.launches[label] += len(plan.launches)
     return tuple(torch.ops._tileops.run([x.detach()], words))

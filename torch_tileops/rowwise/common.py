@@ -24,12 +24,14 @@ def eager_gradients(
 ) -> list[Tensor | None]:
     """For `create_graph`: the gradients of `function(*inputs)`, as differentiable eager ops."""
     # A view for each argument keeps the gradients apart if one tensor was passed twice.
-    inputs = [x if x is None else x.view_as(x) for x in inputs]
-    results = function(*inputs)
+    again = torch.is_grad_enabled()
+    with torch.enable_grad():
+        inputs = [x if x is None else x.view_as(x) for x in inputs]
+        results = function(*inputs)
     pairs = zip(results if isinstance(results, tuple) else (results,), grads, strict=True)
     outputs, given = zip(
         *[(y, g) for y, g in pairs if g is not None and y.requires_grad], strict=True
     )
     wanted = [x for x in inputs if x is not None and x.requires_grad]
-    found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=True, allow_unused=True))
+    found = iter(torch.autograd.grad(outputs, wanted, given, create_graph=again, allow_unused=True))
     return [next(found) if x is not None and x.requires_grad else None for x in inputs]

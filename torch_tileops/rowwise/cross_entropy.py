@@ -5,6 +5,7 @@ the rows' weights. The statistics are the loss, the target's weight (0 if it is 
 largest logit, and the factor that turns `exp(logit - largest)` into a gradient.
 """
 
+import dataclasses
 from functools import partial
 from typing import Any
 
@@ -166,7 +167,7 @@ _BACKWARD_ARGUMENTS = (
     "Tensor grad_output, Tensor target, Tensor? weight, Tensor statistics, Tensor? total, "
     "int ignore_index, float label_smoothing, float? softcap"
 )
-_declare = partial(Op, routes=ROUTES, run_time=("ignore_index",))
+_declare = partial(Op, routes=ROUTES, run_time=("ignore_index",), part_of="cross_entropy")
 
 forward = _declare(
     f"_cross_entropy_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
@@ -175,6 +176,9 @@ forward = _declare(
     fake=eager_losses.forward_fake,
 )
 define(forward)
+of_chunk = define(
+    dataclasses.replace(forward, schema=f"_chunk{forward.schema}", part_of="linear_cross_entropy")
+)
 backward = define(
     _declare(
         f"_cross_entropy_backward(Tensor input, {_BACKWARD_ARGUMENTS}) -> Tensor",
@@ -188,6 +192,7 @@ backward_in_place = define(
         f"_cross_entropy_backward_(Tensor(a!) input, {_BACKWARD_ARGUMENTS}) -> ()",
         partial(plan_backward, True),
         reference=eager_losses.backward_in_place,
+        part_of="linear_cross_entropy",
     )
 )
 

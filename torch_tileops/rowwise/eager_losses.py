@@ -93,7 +93,9 @@ def backward(
     ]
     if softcap is not None:
         dx = dx * (1 - (logits / softcap).square())
-    return empty_gradient(x).copy_(dx.movedim(-1, dim))
+    dx = dx.movedim(-1, dim)
+    strides = gradient_strides(x.shape, x.stride())
+    return dx.new_empty_strided(x.shape, strides, dtype=x.dtype).copy_(dx)
 
 
 def empty_gradient(x: Tensor) -> Tensor:
@@ -116,9 +118,9 @@ def linear_cross_entropy(
 ) -> Tensor:
     """With the full logits. Further dimensions of `linear_weight` make a K-dimensional loss."""
     classes = linear_weight.shape[:-1]
-    if x.dim() not in (1, 2) or not classes or (len(classes) > 1 and x.dim() == 1):
+    if not x.dim() or not classes or (len(classes) > 1 and x.dim() != 2):
         raise RuntimeError(
-            "the input must be (features) or (tokens, features) and linear_weight (classes, "
+            "the input must be (..., features) and linear_weight (classes, "
             f"features), but they are {list(x.shape)} and {list(linear_weight.shape)}"
         )
     if linear_bias is not None and linear_bias.shape != classes:
@@ -127,5 +129,7 @@ def linear_cross_entropy(
         raise RuntimeError("ignore_index has no meaning for targets that are probabilities")
     bias = None if linear_bias is None else linear_bias.flatten()
     logits = F.linear(x, linear_weight.flatten(0, -2), bias).unflatten(-1, classes)
+    logits = logits.movedim(-1, 1) if x.dim() > 2 else logits
+    target = target.movedim(-1, 1) if target.dim() == x.dim() > 2 else target
     ignored = -100 if ignore_index is None else ignore_index
     return cross_entropy(logits, target, weight, None, ignored, None, reduction, *options)

@@ -25,8 +25,10 @@ from ..primitives.arithmetic import (
     nearest_integer,
     select,
 )
+from ..primitives.control import replace_if, require
 from ..primitives.convert import ELEMENT_TYPES, pack, unpack
 from ..primitives.ptx import Value
+from ..primitives.sync import any_in_warp
 from ..reductions.traits import AbsMaxOps, AMaxOps, LogSumExpOps, State, SumOps, Trait, VarMeanOps
 from .contract import Config
 from .share import Piece, Share, Values, load
@@ -170,7 +172,10 @@ class LayerNorm(Formula):
 
         offsets, squares = share.reduce(SumsOps(2), moments)
         shift = offsets * inverse
-        return count, pivot, shift, maximum(squares - shift * offsets, Float32(0))
+        state = count, pivot, shift, maximum(squares - shift * offsets, Float32(0))
+        # Near the largest float these sums overflow, and the trait's own arithmetic does not.
+        overflows = any_in_warp(~(squares < math.inf))
+        return replace_if(overflows, state, lambda _: share.reduce(self.trait, self.term))
 
     def finish(self, row: Values, state: State) -> Values:
         _, large, small, squares = state
@@ -226,10 +231,7 @@ def _element_at(row: Values, name: str, column: Value, present: Value) -> Value:
 
 
 class CrossEntropy(Formula):
-    """A row's loss is a weighted sum of `-log_softmax`, and `mass` is the sum of those weights.
-
-    A target that is out of range gets a NaN weight, which reaches the loss and the gradient.
-    """
+    """A row's loss is a weighted sum of `-log_softmax`, and `mass` is the sum of those weights."""
 
     def __init__(self, config: Config) -> None:
         super().__init__(config)
@@ -252,7 +254,7 @@ class CrossEntropy(Formula):
         share = Float32(1)
         if "weight" in row["cursors"]:
             share = _element_at(row, "weight", target, in_range)
-        share = select(in_range, share, Float32(math.nan))
+        require(in_range | ~counts, "cross_entropy: a target is not a class, nor ignore_index")
 
         total = _sum_or_nan(state)
         log_sum, logit = cute.math.log(total), _capped(row, _element_at(row, "x", target, in_range))

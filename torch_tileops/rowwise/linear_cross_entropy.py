@@ -5,12 +5,14 @@ gradients of the input, the weight and the bias. For a mean or a sum, that happe
 pass, and the backward pass only scales the results. With `reduction="none"` it runs the loop again.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..runtime.compat import is_batched
 from ..runtime.dispatch import AUTOCAST_KEYS, fall_back
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Gradient, Op
@@ -30,6 +32,9 @@ TILE_ROWS = 128
 """Of the tiles that large products are cut into."""
 ALIGNED_CLASSES = 8
 """With a number of classes that is no multiple of this, cuBLAS is six times slower."""
+HALF_SEED = 2.0**14
+"""Stands in for the loss scale, which the forward pass does not know. It lifts the logits'
+gradient, which is at most 2, to the top of float16's range."""
 
 
 def chunk_size(tokens: int, features: int, trains_weight: bool) -> int:
@@ -45,7 +50,7 @@ def chunk_size(tokens: int, features: int, trains_weight: bool) -> int:
 def _logits_of(x: Any, linear_weight: Any) -> Geometry:
     classes = linear_weight.shape[0]
     pitch = PITCH * ceil_div(classes, PITCH)
-    return Geometry((*x.shape[:-1], classes), (pitch, 1)[-len(x.shape) :], x.dtype)
+    return Geometry((math.prod(x.shape[:-1]), classes), (pitch, 1), x.dtype)
 
 
 def _objection(
@@ -62,14 +67,18 @@ def _objection(
 ) -> Decline | None:
     """Why these tensors, or geometries, are not worked on in chunks."""
     shape = linear_weight.shape
-    if len(x.shape) not in (1, 2) or len(shape) != 2 or shape[1] != x.shape[-1]:
-        return Decline("the input is not (tokens, features), or the weight not (classes, features)")
+    if not x.shape or len(shape) != 2 or shape[1] != x.shape[-1]:
+        return Decline("the input is not (..., features), or the weight not (classes, features)")
+    if target.shape != x.shape[:-1]:
+        return Decline("there is not one class index for each token")
     if linear_bias is not None and (linear_bias.shape != shape[:1] or linear_bias.dtype != x.dtype):
         return Decline("linear_bias is not one value for each class, in the input's dtype")
     if linear_weight.dtype != x.dtype:
         return Decline("the input and linear_weight differ in dtype")
     options = None, ignore_index, None, reduction, smoothing, softcap, out_dtype
-    return cross_entropy.forward_objection(_logits_of(x, linear_weight), target, weight, *options)
+    logits = _logits_of(x, linear_weight)
+    targets = Geometry(logits.shape[:1], (1,), target.dtype)
+    return cross_entropy.forward_objection(logits, targets, weight, *options)
 
 
 def _plan(target: Target, *args: Any) -> Plan | Decline:
@@ -77,9 +86,9 @@ def _plan(target: Target, *args: Any) -> Plan | Decline:
     x, linear_weight, classes, _, weight, _, _, smoothing, softcap, _ = args[:10]
     if decline := _objection(*args[:10]):
         return decline
-    if classes.shape:
-        size = min(chunk_size(x.shape[0], x.shape[1], False), x.shape[0])
-        x, classes = x._replace(shape=(size, x.shape[1])), classes._replace(shape=(size,))
+    tokens, features = math.prod(classes.shape), x.shape[-1]
+    size = min(chunk_size(tokens, features, False), tokens)
+    x, classes = x._replace(shape=(size, features)), classes._replace(shape=(size,), strides=(1,))
     options = None, Scalar(int, 0), None, "none", smoothing, softcap, torch.float32
     logits = _logits_of(x, linear_weight)
     plan = cross_entropy.plan_forward(3, target, logits, classes, weight, *options)
@@ -102,18 +111,20 @@ def _chunked(
 ) -> tuple[Tensor | None, ...]:
     """The loss, a divisor, and the `wanted` gradients times that divisor.
 
-    Dividing only at the end keeps the logits' gradient near 1, within the range of float16. Sums
-    over the tokens stay in float32 until then.
+    Dividing only at the end keeps the logits' gradient within the range of float16. Sums over the
+    tokens stay in float32 until then, and so does the gradient of a float16 input.
     """
-    shape, x, targets = x.shape, torch.atleast_2d(x), target.reshape(-1)
+    shape, x, targets = x.shape, x.reshape(target.numel(), x.shape[-1]), target.reshape(-1)
     tokens, size = len(x), chunk_size(len(x), x.shape[1], wanted[1])
     ignored = -100 if ignore_index is None else ignore_index
     geometry = _logits_of(x[:size], linear_weight)
     buffer = x.new_empty_strided(geometry.shape, geometry.strides)
     seed = x.new_ones(()) if weight is None else _seed(weight, targets, ignored, smoothing)
+    seed = seed * HALF_SEED if x.dtype == torch.float16 else seed
     grads = seed.expand(tokens) if token_grads is None else token_grads.reshape(-1)
-    dx = x.new_empty(x.shape) if wanted[0] else None
-    dweight = dbias = None
+    dx = x.new_empty(x.shape, dtype=_unscaled_dtype(x)) if wanted[0] else None
+    dweight = x.new_empty(linear_weight.shape, dtype=torch.float32) if wanted[1] else None
+    dbias = None
 
     per_token = []
     for start in range(0, max(tokens, 1), size):
@@ -121,7 +132,7 @@ def _chunked(
         logits = buffer[: len(x[rows])]
         _project(logits, x[rows], linear_weight, linear_bias)
         options = None, ignored, None, "none", smoothing, softcap, torch.float32
-        _, statistics, _ = cross_entropy.forward.call(logits, targets[rows], weight, *options)
+        _, statistics, _ = cross_entropy.of_chunk(logits, targets[rows], weight, *options)
         per_token.append(statistics[:2])
         if any(wanted):
             cross_entropy.backward_in_place(
@@ -137,8 +148,8 @@ def _chunked(
             )
         if dx is not None:
             _project_back(dx[rows], logits, linear_weight)
-        if wanted[1]:
-            dweight = _accumulate(dweight, logits.T, x[rows])
+        if dweight is not None:
+            _add_product(dweight, logits.T, x[rows], beta=min(start, 1))
         if wanted[2]:
             part = logits.sum(0, dtype=torch.float32)
             dbias = part if dbias is None else dbias.add_(part)
@@ -155,6 +166,10 @@ def _chunked(
         dweight,
         dbias,
     )
+
+
+def _unscaled_dtype(x: Tensor) -> torch.dtype:
+    return torch.float32 if x.dtype == torch.float16 else x.dtype
 
 
 def _seed(weight: Tensor, targets: Tensor, ignored: int, smoothing: float) -> Tensor:
@@ -181,16 +196,21 @@ def _project(logits: Tensor, x: Tensor, linear_weight: Tensor, bias: Tensor | No
 
 def _project_back(dx: Tensor, dlogits: Tensor, linear_weight: Tensor) -> None:
     for i, part in enumerate(_class_ranges(len(linear_weight))):
-        dx.addmm_(dlogits[:, part], linear_weight[part], beta=min(i, 1))
+        _add_product(dx, dlogits[:, part], linear_weight[part], beta=min(i, 1))
 
 
-def _accumulate(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
-    """`total + a @ b` in float32, with no rounding to the operands' dtype on the way."""
-    if a.dtype == torch.float32 or not a.is_cuda:
-        return a.float() @ b.float() if total is None else total.addmm_(a.float(), b.float())
-    if total is None:
-        return torch.mm(a, b, out_dtype=torch.float32)
-    return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)
+def _add_product(total: Tensor, a: Tensor, b: Tensor, beta: int) -> None:
+    """`beta * total + a @ b` in place, with no rounding to the operands' dtype on the way."""
+    if a.dtype == total.dtype or not a.is_cuda:
+        total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
+    else:
+        torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+
+
+def _flops(x: Tensor, linear_weight: Tensor, *args: Any) -> int:
+    """The logits, and a product of that size for the gradient of the input and of the weight."""
+    wanted = args[8] if len(args) > 8 else ()
+    return 2 * x.numel() * math.prod(linear_weight.shape[:-1]) * (1 + sum(wanted[:2]))
 
 
 def _chunked_steps(*args: Any) -> tuple[Tensor | None, ...]:
@@ -203,7 +223,7 @@ def _chunked_fake(x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any) 
     return (
         x.new_empty(target.shape if reduction == "none" else (), dtype=out_dtype or x.dtype),
         x.new_empty((), dtype=torch.float32),
-        x.new_empty(x.shape) if wanted[0] else None,
+        x.new_empty(x.shape, dtype=_unscaled_dtype(x)) if wanted[0] else None,
         x.new_empty(linear_weight.shape, dtype=torch.float32) if wanted[1] else None,
         x.new_empty(linear_weight.shape[0], dtype=torch.float32) if wanted[2] else None,
     )
@@ -237,6 +257,7 @@ _chunks = define(
         reference=_chunked,
         fake=_chunked_fake,
         steps=_chunked_steps,
+        flops=_flops,
     )
 )
 _rescale = define(
@@ -245,6 +266,7 @@ _rescale = define(
         _plan_rescale,
         ROUTES,
         reference=lambda x, factor, dtype: (x.float() * factor).to(dtype).contiguous(),
+        part_of="linear_cross_entropy",
     )
 )
 
@@ -263,7 +285,7 @@ def _save(ctx: Any, results: tuple[Any, ...], *args: Any) -> None:
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, linear_weight, target, linear_bias, weight, divisor, *grads = ctx.saved_tensors
-    if torch.is_grad_enabled():
+    if torch.is_grad_enabled() or is_batched(grad):
 
         def again(x: Tensor, linear_weight: Tensor, linear_bias: Tensor | None) -> Tensor:
             return _public.eager(x, linear_weight, target, linear_bias, weight, *ctx.options)
@@ -313,5 +335,6 @@ _public = Op(
     gradient=Gradient(_save, _backward, _forward, _applies),
     autocast=_under_autocast,
     steps=_steps,
+    flops=_flops,
 )
 define(_public)

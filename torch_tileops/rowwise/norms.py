@@ -159,6 +159,7 @@ def _declare(
         ROUTES,
         reference=getattr(eager_norms, f"{name}_forward"),
         run_time=("eps",),
+        part_of=name,
     )
     define(forward)
     public = Op(
@@ -187,10 +188,11 @@ _backward = define(
     Op(
         "_norm_backward(Tensor grad_output, Tensor input, int row_dims, Tensor? mean, Tensor rstd, "
         "Tensor? weight, float weight_offset, Tensor? grad_sum, ScalarType? weight_dtype, "
-        "ScalarType? bias_dtype) -> (Tensor, Tensor, Tensor)",
-        plan_backward,
+        "ScalarType? bias_dtype, str op='rms_norm') -> (Tensor, Tensor, Tensor)",
+        lambda target, *args: plan_backward(target, *args[:-1]),
         ROUTES,
-        reference=eager_norms.backward,
+        reference=lambda *args: eager_norms.backward(*args[:-1]),
+        part_of=lambda *args: args[-1],
     )
 )
 
@@ -222,12 +224,13 @@ def _gradients(
         None if dsum is None else servable(dsum),
         weight.dtype if wants_weight else None,
         bias.dtype if wants_bias else None,
+        ctx.op,
     )
 
 
 def _save_rms(ctx: Any, results: tuple[Tensor, ...], x: Tensor, *args: Any) -> None:
     shape, weight, ctx.eps, bias, ctx.offset, _ = args
-    ctx.row_dims = len(shape)
+    ctx.op, ctx.row_dims = "rms_norm", len(shape)
     ctx.save_for_backward(x, weight, bias, None, results[1])
 
 
@@ -239,7 +242,7 @@ def _rms_backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
 
 def _save_add_rms(ctx: Any, results: tuple[Tensor, ...], *args: Any) -> None:
     _, _, weight, ctx.eps, ctx.offset, _ = args
-    ctx.row_dims = 1
+    ctx.op, ctx.row_dims = "add_rms_norm", 1
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(results[1], weight, None, None, results[2])
 
@@ -253,7 +256,7 @@ def _add_rms_backward(ctx: Any, dy: Tensor | None, dsum: Tensor | None) -> tuple
 
 def _save_layer(ctx: Any, results: tuple[Tensor, ...], x: Tensor, *args: Any) -> None:
     shape, weight, bias, ctx.eps, _, _ = args
-    ctx.row_dims, ctx.offset = len(shape), 0.0
+    ctx.op, ctx.row_dims, ctx.offset = "layer_norm", len(shape), 0.0
     ctx.save_for_backward(x, weight, bias, *results[1:])
 
 

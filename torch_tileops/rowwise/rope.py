@@ -67,7 +67,7 @@ def _mismatch(q: Any, k: Any, cos: Any, sin: Any) -> str | None:
     if len(q.shape) != 4 or len(k.shape) != 4 or any(q.shape[d] != k.shape[d] for d in (0, 2, 3)):
         return "q and k must be (batch, heads, tokens, width), and may differ only in their heads"
     samples, _, tokens, width = q.shape
-    if len(cos.shape) not in (2, 3) or cos.shape != sin.shape or cos.shape[-2] != tokens:
+    if len(cos.shape) not in (2, 3) or cos.shape != sin.shape or cos.shape[-2] not in (1, tokens):
         return "cos and sin must both be (batch, tokens, rotary width) or (tokens, rotary width)"
     if len(cos.shape) == 3 and cos.shape[0] != 1 and cos.shape[0] != samples:
         return "cos and sin must have a batch of 1, or that of q"
@@ -144,7 +144,7 @@ def _eager(transposed: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> 
     rotary, cos, sin = cos.shape[-1], cos.unsqueeze(-3), sin.unsqueeze(-3)
 
     def rotate(x: Tensor) -> Tensor:
-        part = x[..., :rotary].to(widened(x.dtype))
+        part = x.narrow(-1, 0, rotary).to(widened(x.dtype))
         turned = -_rotate_half(part * sin) if transposed else _rotate_half(part) * sin
         y = torch.cat(((part * cos + turned).to(x.dtype), x[..., rotary:]), -1)
         if _has_heads_inside(x.stride()):
@@ -166,7 +166,7 @@ def _backward(ctx: Any, dq: Tensor, dk: Tensor) -> tuple[Tensor | None, ...]:
     if not inputs:
         return tuple(grads)
     rotary, wide = cos.shape[-1], widened(cos.dtype)
-    x, dy = (torch.cat(pair, 1)[..., :rotary].to(wide) for pair in (inputs, (dq, dk)))
+    x, dy = (torch.cat(pair, 1).narrow(-1, 0, rotary).to(wide) for pair in (inputs, (dq, dk)))
     tables = [(dy * factor).sum(1).sum_to_size(cos.shape) for factor in (x, _rotate_half(x))]
     return *grads, *tables
 
@@ -178,6 +178,7 @@ _transposed = define(
         partial(_plan, True),
         ("heads",),
         reference=partial(_eager, True),
+        part_of="rope",
     )
 )
 define(

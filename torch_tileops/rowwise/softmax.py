@@ -78,6 +78,7 @@ for name in FORMULAS:
             partial(plan_backward, name),
             ROUTES,
             reference=partial(_eager_backward, name),
+            part_of=name,
         )
     )
     define(

@@ -8,7 +8,7 @@ import torch
 from torch.autograd import forward_ad
 
 from .dispatch import fall_back
-from .geometry import tensors_in
+from .geometry import PLAIN, plain, tensors_in
 from .op import Op
 
 
@@ -19,6 +19,8 @@ def kernel_for(op: Op) -> Callable[..., Any]:
         tensors = tensors_in(args)
         if any(map(_needs_eager_formulas, tensors)):
             return op.eager(*args)
+        if gradient and any(type(t) not in PLAIN for t in tensors):
+            args = tuple(map(plain, args))
         # The compiler keeps a float symbolic for ATen's arithmetic alone. For an op of ours it
         # would compile anew for each value.
         if op.decomposition and torch.SymFloat in map(type, args):
@@ -56,6 +58,8 @@ def _function_for(op: Op) -> Any:
             results = (gradient.forward or op.call)(*args)
         if not isinstance(results, tuple):
             results = (results,)
+        # Eager's result may be a view of a temporary, which autograd would not let anyone write to.
+        results = tuple([y.detach() if y is not None and y._is_view() else y for y in results])
         gradient.save(ctx, results, *args)
         count = len(op.overload._schema.returns)
         return results[0] if count == 1 else results[:count]

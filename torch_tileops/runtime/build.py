@@ -16,13 +16,13 @@ PACKAGE = Path(__file__).parents[1]
 FLAGS = ("-std=c++20", "-O2", "-shared", "-fPIC", "-fvisibility=hidden", "-DNDEBUG")
 
 
-def launcher_library() -> Path:
-    """The copy that was built at install time, or else the cache's, which is built if need be."""
+def launcher_library(rebuild: bool = False) -> Path:
+    """The cache's copy, or else the one from install time. Failing both, it is built and cached."""
     sources = _sources()
     made_from = (torch.__version__, torch.version.git_version, platform.machine(), *FLAGS)
     texts = [path.read_bytes() for path in sorted(sources.glob("*.[ch]*"))]
     name = f"launcher-{store.fingerprint([repr(made_from).encode(), *texts])}.so"
-    for path in (PACKAGE / name, store.folder() / name):
+    for path in () if rebuild else (store.folder() / name, PACKAGE / name):
         # The loader ignores the digest at the file's end, but dies on a file that is cut short.
         if store.read(path) is not None:
             return path

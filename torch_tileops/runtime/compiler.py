@@ -3,10 +3,12 @@
 import re
 import tempfile
 from typing import Any, NamedTuple
+from unittest import mock
 
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 from cutlass.cute.runtime import make_ptr
+from cutlass.cutlass_dsl import CuTeDSL
 from cutlass.experimental.cuda import create_tensor_map_tiled
 
 from .kernels import Binary
@@ -61,7 +63,8 @@ def compile_program(name: str, program: Program, arch: int) -> Binary:
     program.kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
     launch = (Int32(0), Int32(0), *[Int64(0) for _ in range(program.tensor_maps)])
     target = f"sm_{arch}a" if arch >= 90 else f"sm_{arch}"
-    with tempfile.TemporaryDirectory() as work:
+    # `diagnostic` parses the program's command line, and exits on an option such as `-d`.
+    with tempfile.TemporaryDirectory() as work, mock.patch.object(CuTeDSL, "diagnostic"):
         options = f"--gpu-arch {target} --keep-ptx --keep-cubin --dump-dir {work} {KEEP_PARAMETERS}"
         compiled = _compile(_host, launch, program.params, program, options=options)
         (symbol,) = compiled.kernel_info

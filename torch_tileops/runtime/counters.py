@@ -1,6 +1,7 @@
 """How many launches, declines and compiles each op has had."""
 
 import collections
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,8 +10,15 @@ import torch
 launches: collections.Counter[str] = collections.Counter()
 declines: collections.Counter[str] = collections.Counter()
 compiles: collections.Counter[str] = collections.Counter()
-bound: dict[str, str] = {}
-"""The launcher's counters, and the op that each belongs to."""
+_native: list[str] = []
+"""The ops that the launcher counts for."""
+
+
+@functools.cache
+def in_launcher(op: str) -> int:
+    """The address of the launcher's counters for an op."""
+    _native.append(op)
+    return int(torch.ops._tileops.counters(op))
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,8 @@ def stats() -> Stats:
     A CUDA graph's launches are counted when it is captured, not when it is replayed.
     """
     launched, declined = launches.copy(), declines.copy()
-    for counter, op in list(bound.items()):  # Another thread may be defining an op.
-        native_launches, native_declines = torch.ops._tileops.counts(counter)
+    for op in set(_native):
+        native_launches, native_declines = torch.ops._tileops.counts(op)
         launched[op] += native_launches
         declined[op] += native_declines
     used = sorted(launched + declined + compiles)

@@ -17,12 +17,17 @@ OLDEST_ARCH = 80
 AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA).add(
     torch._C.DispatchKey.AutocastCPU
 )
+REFUSED_LATE = (
+    "a number is complex or out of range, or the GPU has no room for the scratch or the launch"
+)
+"""What the launcher finds out by itself, on a call that has a plan."""
 
 
 def plan_call(
     op: Op, args: Sequence[Any], gpu: Gpu | None = None, mode: Mode | None = None
 ) -> Plan | Decline:
     """By default for the GPU that holds the tensors, and in the current mode."""
+    args = geometry.plain(list(args))
     tensors = geometry.tensors_in(args)
     return _plan(op, args, tensors, device_of(tensors), gpu, mode or modes.current)
 
@@ -53,7 +58,10 @@ def _plan(
     if gpu.arch < OLDEST_ARCH:
         return Decline(f"the GPU is sm_{gpu.arch}, and kernels need sm_{OLDEST_ARCH} or later")
     target = Target(gpu, mode.name == "force", mode.route if mode.route in op.routes else None)
-    return op.planner(target, *geometry.describe(args, op.is_run_time, device))
+    try:
+        return op.planner(target, *geometry.describe(args, op.is_run_time, device))
+    except OverflowError:
+        return Decline("a number does not fit float32")
 
 
 def words_for(op: Op, args: Sequence[Any]) -> list[int]:
@@ -65,7 +73,7 @@ def words_for(op: Op, args: Sequence[Any]) -> list[int]:
     answer = _prepare(op, args, mode)
     if isinstance(answer, Decline):
         _report(op, args, f"declined: {answer.reason}")
-        words = wire.no_plan(wire.REFUSED if mode.name == "force" else wire.DECLINED)
+        words = wire.no_plan(mode.name == "force", counters.in_launcher(op.counted_as(args)))
     else:
         route, words = answer
         _report(op, args, f"route {route}")
@@ -79,13 +87,13 @@ def fall_back(op: Op, args: Sequence[Any]) -> Any:
     if force or log.isEnabledFor(logging.INFO):
         complex_scalar = any(isinstance(arg, complex) for arg in args)
         answer = None if complex_scalar else _prepare(op, args, modes.current)
-        reason = answer.reason if isinstance(answer, Decline) else "an argument cannot be keyed"
+        reason = answer.reason if isinstance(answer, Decline) else REFUSED_LATE
         _report(op, args, f"declined: {reason}")
     if force and op.overload._schema.is_mutable:
         args = [arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
     # Autocast has been applied. A second pass could give another dtype than a served call has.
     with torch._C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS):
-        return run_declined(op.name, reason, lambda: op.eager(*args))
+        return run_declined(op.counted_as(args), reason, lambda: op.eager(*args))
 
 
 def run_declined(name: str, reason: str, eager: Callable[[], Any]) -> Any:
@@ -98,18 +106,25 @@ def run_declined(name: str, reason: str, eager: Callable[[], Any]) -> Any:
     return result
 
 
-def _prepare(op: Op, args: Sequence[Any], mode: Mode) -> tuple[str, list[int]] | Decline:
+def _prepare(
+    op: Op, args: Sequence[Any], mode: Mode, gpu: Gpu | None = None
+) -> tuple[str, list[int]] | Decline:
     """Plan a call and load its kernels. Returns the route and the launcher's words."""
+    args = geometry.plain(list(args))
     tensors = geometry.tensors_in(args)
     device = device_of(tensors)
-    plan = _plan(op, args, tensors, device, None, mode)
+    plan = _plan(op, args, tensors, device, gpu, mode)
     if isinstance(plan, Decline):
         return plan
-    index = device.index or 0
+    index, name = device.index or 0, op.counted_as(args)
     gpu = geometry.installed_gpu(index)
     try:
-        loaded = [kernels.kernel(launch.kernel, gpu, index, op.name) for launch in plan.launches]
-        return plan.route, wire.encode(plan, loaded)
+        loaded = [kernels.kernel(launch.kernel, gpu, index, name) for launch in plan.launches]
+        for launch, kernel in zip(plan.launches, loaded, strict=True):
+            if launch.cluster > 1 and not kernel.fits(index, launch):
+                return _prepare(op, args, mode, gpu._replace(max_cluster=launch.cluster // 2))
+        is_forced = mode.name == "force"
+        return plan.route, wire.encode(plan, loaded, is_forced, counters.in_launcher(name))
     except (kernels.Unavailable, OverflowError) as error:
         return Decline(str(error))
 
@@ -137,5 +152,5 @@ def _show(arg: Any, run_time: bool) -> str:
         return type(arg).__name__ if run_time else repr(arg)
     if arg.layout is not torch.strided or arg.is_nested:
         return f"{arg.dtype} {arg.layout}"
-    seen: Geometry = geometry.geometry_of(arg)
+    seen: Geometry = geometry.geometry_of(geometry.plain(arg))
     return f"{seen.dtype}{list(seen.shape)} strides {list(seen.strides)} +{seen.misalignment}B"

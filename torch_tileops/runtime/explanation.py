@@ -1,7 +1,8 @@
 """Plans a call without running it."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -12,6 +13,8 @@ from .geometry import Gpu
 from .op import Op
 from .plan import Decline, Plan
 from .registry import OPS
+
+NONE: Mapping[str, Op] = MappingProxyType({})
 
 
 class Explanation:
@@ -26,14 +29,17 @@ class Explanation:
     def ptx(self) -> str:
         """The PTX of the call's kernels, compiled if need be."""
         if self._plan is None:
-            raise ValueError(f"tileops.{self._op} runs no kernel here: {self.reason}")
+            raise ValueError(f"{self._op} runs no kernel here: {self.reason}")
         specs = dict.fromkeys(launch.kernel for launch in self._plan.launches)
-        return "\n".join(kernels.binary(spec, self._arch, self._op).ptx for spec in specs)
+        return "\n".join(
+            kernels.binary(spec, self._arch, self._op.removeprefix("tileops.")).ptx
+            for spec in specs
+        )
 
     def __repr__(self) -> str:
         if self._plan is None:
-            return f"tileops.{self._op}: declined: {self.reason}"
-        lines = [f"tileops.{self._op}: route {self.route} on sm_{self._arch}"]
+            return f"{self._op}: declined: {self.reason}"
+        lines = [f"{self._op}: route {self.route} on sm_{self._arch}"]
         for launch in self._plan.launches:
             line = f"  tileops_{launch.kernel.name}: {launch.grid} x {launch.block} threads"
             lines.append(line + (f" in clusters of {launch.cluster}" if launch.cluster > 1 else ""))
@@ -47,10 +53,15 @@ class _Reached(Exception):
 
 
 class _StopAtFirstOp(TorchDispatchMode):
+    def __init__(self, overrides: Mapping[str, Op]) -> None:
+        super().__init__()
+        self.overrides = overrides
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.namespace != "tileops":
+        namespace, _, name = func.name().partition("::")
+        op = {"tileops": OPS, "aten": self.overrides}.get(namespace, {}).get(name)
+        if op is None:
             return func(*args, **(kwargs or {}))
-        op = OPS[func.name().removeprefix("tileops::")]
         raise _Reached(op, op.complete(args, kwargs or {}))
 
     @classmethod
@@ -58,19 +69,23 @@ class _StopAtFirstOp(TorchDispatchMode):
         return False  # Skipping Dynamo would import it, which takes seconds.
 
 
-def first_op(call: Callable[[], object]) -> tuple[Op, tuple[Any, ...]] | None:
+def first_op(
+    call: Callable[[], object], overrides: Mapping[str, Op] = NONE
+) -> tuple[Op, tuple[Any, ...]] | None:
     """The first of our ops that `call` reaches, and its arguments. The op does not run."""
     try:
-        with torch.no_grad(), _StopAtFirstOp():
+        with torch.no_grad(), _StopAtFirstOp(overrides):
             call()
     except _Reached as reached:
         return reached.op, reached.arguments
     return None
 
 
-def explain_call(name: str, call: Callable[[], object], arch: str | None) -> Explanation:
+def explain_call(
+    name: str, call: Callable[[], object], arch: str | None, overrides: Mapping[str, Op] = NONE
+) -> Explanation:
     gpu: Gpu | None = None if arch is None else geometry.typical_gpu(arch)
-    reached = first_op(call)
+    reached = first_op(call, overrides)
     if reached is None:
         return Explanation(name, Decline("PyTorch answers this call without a kernel of ours"), 0)
     op, args = reached

@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 
 from ..primitives.hardware import CLUSTER_ARCH, MAX_CLUSTER
-from .plan import Reference, Source
+from .plan import Bound, Reference, Source
+
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 class Geometry(NamedTuple):
@@ -48,6 +50,10 @@ class Scalar(NamedTuple):
     def as_float64(self) -> Reference:
         return Reference(Source.AS_FLOAT64, self.slot)
 
+    def within(self, low: float, high: float) -> tuple[Bound, ...]:
+        """Eager checks the range of a Python number, and not that of a tensor."""
+        return (Bound(self.slot, low, high),) if self.kind in (int, float) else ()
+
 
 class Gpu(NamedTuple):
     arch: int
@@ -56,14 +62,12 @@ class Gpu(NamedTuple):
     threads_per_sm: int
     shared_bytes: int
     """The most shared memory that one CTA can have."""
+    max_cluster: int = 1
+    """The architecture's. A call is planned again if the driver allows its kernel less."""
 
     @property
     def threads(self) -> int:
         return self.sms * self.threads_per_sm
-
-    @property
-    def max_cluster(self) -> int:
-        return 1 if self.arch < CLUSTER_ARCH else MAX_CLUSTER if self.arch < 110 else 8
 
 
 class Target(NamedTuple):
@@ -76,14 +80,23 @@ class Target(NamedTuple):
     """One of the op's own routes, or None to let the planner choose."""
 
 
+def _gpu(arch: int, sms: int, threads_per_sm: int, shared_bytes: int) -> Gpu:
+    max_cluster = 1 if arch < CLUSTER_ARCH else MAX_CLUSTER if arch < 110 else 8
+    return Gpu(arch, sms, threads_per_sm, shared_bytes, max_cluster)
+
+
 KIB = 2**10
 TYPICAL_GPUS = {
-    80: Gpu(80, 108, 2048, 163 * KIB),  # A100
-    86: Gpu(86, 84, 1536, 99 * KIB),  # A40
-    89: Gpu(89, 142, 1536, 99 * KIB),  # L40S
-    90: Gpu(90, 132, 2048, 227 * KIB),  # H100
-    100: Gpu(100, 148, 2048, 227 * KIB),  # B200
-    120: Gpu(120, 170, 1536, 99 * KIB),  # RTX 5090
+    80: _gpu(80, 108, 2048, 163 * KIB),  # A100
+    86: _gpu(86, 84, 1536, 99 * KIB),  # A40
+    87: _gpu(87, 16, 1536, 163 * KIB),  # Jetson AGX Orin
+    89: _gpu(89, 142, 1536, 99 * KIB),  # L40S
+    90: _gpu(90, 132, 2048, 227 * KIB),  # H100
+    100: _gpu(100, 148, 2048, 227 * KIB),  # B200
+    103: _gpu(103, 148, 2048, 227 * KIB),  # B300
+    110: _gpu(110, 20, 1536, 227 * KIB),  # Jetson AGX Thor
+    120: _gpu(120, 170, 1536, 99 * KIB),  # RTX 5090
+    121: _gpu(121, 48, 1536, 99 * KIB),  # DGX Spark
 }
 
 
@@ -99,7 +112,7 @@ def typical_gpu(arch: str) -> Gpu:
 @functools.cache
 def installed_gpu(index: int) -> Gpu:
     card: Any = torch.cuda.get_device_properties(index)
-    return Gpu(
+    return _gpu(
         10 * card.major + card.minor,
         card.multi_processor_count,
         card.max_threads_per_multi_processor,
@@ -115,6 +128,22 @@ def tensors_in(args: Sequence[Any]) -> list[torch.Tensor]:
         elif isinstance(arg, list):
             found += tensors_in(arg)
     return found
+
+
+def plain(value: Any) -> Any:
+    """For a subclass that holds its own data: a `Tensor` over that data, with the same gradient.
+
+    The subclass may have replaced `shape` or any method, and kernels see the memory.
+    """
+    kind = type(value)
+    if kind is list:
+        return [plain(item) for item in value]
+    if kind in PLAIN or not isinstance(value, torch.Tensor):
+        return value
+    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+        return value
+    with torch._C.DisableTorchFunctionSubclass():
+        return torch.Tensor.as_subclass(value, torch.Tensor)
 
 
 def geometry_of(tensor: torch.Tensor, slot: int = 0) -> Geometry:

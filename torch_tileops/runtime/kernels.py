@@ -7,6 +7,7 @@ import gc
 import importlib
 import json
 import struct
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -15,9 +16,12 @@ from typing import NamedTuple
 
 import torch
 
-from . import counters, store
+from . import counters, launcher, store
 from .geometry import Gpu
-from .plan import KernelSpec
+from .plan import KernelSpec, Launch
+
+CUDA_MAJORS = (13, 12)
+"""CuTeDSL compiles for the newest of these that is installed and that the driver runs."""
 
 
 class Binary(NamedTuple):
@@ -39,6 +43,16 @@ class Kernel(NamedTuple):
     shared_bytes: int
     overlaps: bool
     """It waits for the kernel ahead of it by itself, so it may be started early."""
+
+    def fits(self, device: int, launch: Launch) -> bool:
+        """Whether the driver finds room for one of the launch's clusters."""
+        shared_bytes = self.shared_bytes + launch.shared_bytes
+        return _fits(self.handle, device, launch.block, launch.cluster, shared_bytes)
+
+
+@functools.cache
+def _fits(*question: int) -> bool:
+    return bool(torch.ops._tileops.fits(*question))
 
 
 class Unavailable(Exception):
@@ -76,13 +90,17 @@ def _try_loading(spec: KernelSpec, gpu: Gpu, device: int, op: str) -> Kernel | s
 
 def binary(spec: KernelSpec, arch: int, op: str) -> Binary:
     """From disk if it is there, so that a warm cache needs no CuTeDSL."""
-    name = f"{spec.name}-{_release_tag(arch)}-{store.fingerprint([repr(spec).encode()])}.kernel"
-    entry = store.read(store.folder() / name)
-    if entry is not None:
-        header, _, cubin = entry.partition(b"\n")
-        return Binary._make([*json.loads(header), cubin])
+    start = f"{spec.name}-{_release_tag(arch)}"
+    end = f"{store.fingerprint([repr(spec).encode()])}.kernel"
+    for major in CUDA_MAJORS:
+        runs = launcher.cuda_major is None or major <= launcher.cuda_major
+        if runs and (entry := store.read(store.folder() / f"{start}-cu{major}-{end}")):
+            header, _, cubin = entry.partition(b"\n")
+            return Binary._make([*json.loads(header), cubin])
     compiled = compile_spec(spec, arch, op)
-    store.write(name, json.dumps(compiled[:-1]).encode() + b"\n" + compiled.cubin)
+    major = importlib.import_module("cutlass").CUDA_VERSION.major
+    entry = json.dumps(compiled[:-1]).encode() + b"\n" + compiled.cubin
+    store.write(f"{start}-cu{major}-{end}", entry)
     return compiled
 
 
@@ -96,13 +114,23 @@ def _release_tag(arch: int) -> str:
 
 
 def compile_spec(spec: KernelSpec, arch: int, op: str) -> Binary:
-    with _lock, _collector_paused():
+    with _lock, _collector_paused(), _exception_hook_kept():
         from . import compiler
 
         program = importlib.import_module(spec.module).program(spec.config, arch)
         compiled = compiler.compile_program(f"tileops_{spec.name}", program, arch)
         counters.compiles[op] += 1
         return compiled
+
+
+@contextlib.contextmanager
+def _exception_hook_kept() -> Iterator[None]:
+    """CuTeDSL installs its own, which ends the process on some errors."""
+    hook = sys.excepthook
+    try:
+        yield
+    finally:
+        sys.excepthook = hook
 
 
 @contextlib.contextmanager

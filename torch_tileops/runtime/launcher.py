@@ -13,6 +13,8 @@ backend: str | None = None
 """The dispatch key that the launcher serves, or None while it is not loaded."""
 absence = "this machine has no NVIDIA driver, or PyTorch was built without CUDA"
 """Why it is not loaded."""
+cuda_major: int | None = None
+"""The newest CUDA whose kernels the driver runs, if there is a driver."""
 
 
 def start() -> None:
@@ -32,7 +34,13 @@ def start() -> None:
 
 
 def load(driver: str, dispatch_key: str) -> None:
-    global backend
-    torch.ops.load_library(str(build.launcher_library()))
+    global backend, cuda_major
+    try:
+        torch.ops.load_library(str(build.launcher_library()))
+    except OSError:  # It is intact, but was built against another C or C++ library.
+        torch.ops.load_library(str(build.launcher_library(rebuild=True)))
+    version = ctypes.c_int()
+    ctypes.CDLL(driver).cuDriverGetVersion(ctypes.byref(version))
+    cuda_major = version.value // 1000
     torch.ops._tileops.open_driver(driver)
     backend = dispatch_key

@@ -48,6 +48,10 @@ class Op:
     """For an op that is a loop over other ops: runs in place of a plan, unseen by tracing."""
     takes_cpu_scalars: bool = False
     """A 0-d CPU tensor reaches the planner as a `Scalar`. Otherwise it has the call declined."""
+    part_of: str | Callable[..., str] | None = None
+    """For a private op: the public one under which it is counted, or a function that finds it."""
+    flops: Callable[..., int] | None = None
+    """For an op with matrix products: their operations, as `FlopCounterMode` counts them."""
 
     @functools.cached_property
     def overload_name(self) -> str:
@@ -64,6 +68,9 @@ class Op:
     @functools.cached_property
     def is_run_time(self) -> tuple[bool, ...]:
         return tuple(name in self.run_time for name, _, _ in self._formals)
+
+    def counted_as(self, args: Sequence[Any]) -> str:
+        return self.part_of(*args) if callable(self.part_of) else self.part_of or self.name
 
     def complete(self, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         """Every argument by position. The dispatcher leaves out those that equal their default."""

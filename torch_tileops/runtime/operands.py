@@ -1,5 +1,7 @@
 """What the ops of several families ask of their arguments."""
 
+import functools
+import math
 from typing import Any
 
 import torch
@@ -23,6 +25,15 @@ def widened(dtype: torch.dtype) -> torch.dtype:
     if dtype.itemsize >= 4:
         return dtype
     return torch.float32 if dtype.is_floating_point else torch.int32
+
+
+@functools.cache
+def range_of(dtype: torch.dtype) -> tuple[float, float]:
+    """Of the finite numbers that eager converts to this dtype without an error."""
+    if dtype == torch.bool:
+        return -math.inf, math.inf
+    info = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    return info.min or -info.max, info.max  # A negative number wraps into an unsigned dtype.
 
 
 def unwrapped(number: Any) -> Any:

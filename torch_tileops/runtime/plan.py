@@ -71,11 +71,20 @@ class Launch(NamedTuple):
     """Shared memory beyond what the kernel allocates at compile time."""
 
 
+class Bound(NamedTuple):
+    """A call is declined if the run-time number in `slot` is finite and outside these."""
+
+    slot: int
+    low: float
+    high: float
+
+
 class Plan(NamedTuple):
     route: str
     outputs: tuple[Buffer | None, ...]
     launches: tuple[Launch, ...]
     scratch: tuple[Buffer | None, ...] = ()
+    bounds: tuple[Bound, ...] = ()
 
 
 class Decline(NamedTuple):

@@ -17,6 +17,8 @@ on_trace: list[Callable[[], None]] = []
 
 # Keys that CompositeExplicitAutograd does not cover.
 OTHER_BACKENDS = ("NestedTensorCPU", "NestedTensorCUDA")
+TRANSFORMS = ("FuncTorchDynamicLayerFrontMode", "Batched")
+"""Those of `torch.func` and of batched gradients, which have rules for eager's ops alone."""
 
 _library = torch.library.Library("tileops", "DEF")
 _planners = torch.library.Library("_tileops_plan", "DEF")
@@ -36,7 +38,8 @@ def define(op: Op) -> Any:
     for key in ("CompositeExplicitAutograd", *OTHER_BACKENDS):
         implement(key, op.steps or (lambda *args: dispatch.fall_back(op, args)))
     implement("Autograd", autograd.kernel_for(op))
-    implement("FuncTorchDynamicLayerFrontMode", op.eager)  # torch.func transforms eager's ops.
+    for key in TRANSFORMS:
+        implement(key, op.eager)
     if op.autocast:
         implement("AutocastCUDA", functools.partial(_call_under_autocast, op, op.autocast))
         implement("AutocastCPU", op.eager)
@@ -56,16 +59,14 @@ def bind(op: Op) -> None:
         return
     run_time = _offer_planner(op, "")
     torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, run_time)
-    counters.bound[op.overload_name] = op.name
 
 
 def override(op: Override) -> None:
     """Put the launcher in front of an ATen kernel, switched off. As for `bind`, no other thread
     may be dispatching the op."""
-    counter = f"aten::{op.overload_name}"
+    counters.in_launcher(op.name)
     run_time = _offer_planner(op, "aten_")
-    torch.ops._tileops.override_aten(op.overload_name, counter, launcher.backend, run_time)
-    counters.bound[counter] = op.name
+    torch.ops._tileops.override_aten(op.overload_name, op.name, launcher.backend, run_time)
 
 
 def _offer_planner(op: Op, prefix: str) -> int:

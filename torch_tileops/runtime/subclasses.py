@@ -1,4 +1,4 @@
-"""Takes calls on tensor subclasses aside, since a subclass knows ATen's ops but not ours."""
+"""Meets tensor subclasses and dispatch modes, which know ATen's ops but not ours."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
 from .geometry import tensors_in
 from .op import Op, hidden_from_dynamo
@@ -28,6 +29,20 @@ def intercept(op: Op, library: torch.library.Library) -> None:
         for kind in [type(x) for x in tensors_in(complete)]:
             if kind.__torch_dispatch__ not in KNOWN_DISPATCH:
                 return rules.get(kind.__name__, Op.eager)(op, *complete)
+        if op.flops:
+            _tell_flop_counters(op)
         return onward.call_boxed(keys, *args, **kwargs)
 
     library.impl(op.overload_name, hidden_from_dynamo(kernel), KEY, with_keyset=True)
+
+
+def _tell_flop_counters(op: Op) -> None:
+    """`register_flop_formula` would import Triton with our package."""
+    for mode in _get_current_dispatch_mode_stack():
+        formulas = getattr(getattr(mode, "counter", None), "flop_registry", None)
+        if formulas is not None and op.flops:
+            formulas.setdefault(op.overload.overloadpacket, _as_formula(op, op.flops))
+
+
+def _as_formula(op: Op, flops: Callable[..., int]) -> Callable[..., int]:
+    return lambda *args, out_val, **kwargs: flops(*op.complete(args, kwargs))

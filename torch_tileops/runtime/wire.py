@@ -10,20 +10,21 @@ import torch
 from .kernels import Kernel
 from .plan import Launch, Plan, Reference, TensorMap
 
-SERVED, DECLINED, REFUSED = range(3)
 MAX_GRID = 2**31 - 1
 TENSOR_MAP_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}  # The driver's unsigned type of each width.
 TENSOR_MAP_SWIZZLES = {0: 0, 32: 1, 64: 2, 128: 3}
 
 
-def no_plan(verdict: int) -> list[int]:
-    return [verdict, 0, 0, 0]
+def no_plan(is_forced: bool, counters: int) -> list[int]:
+    return [False, is_forced, counters, 0, 0, 0, 0]
 
 
-def encode(plan: Plan, kernels: Sequence[Kernel]) -> list[int]:
+def encode(
+    plan: Plan, kernels: Sequence[Kernel], is_forced: bool = True, counters: int = 0
+) -> list[int]:
     """Raises OverflowError if a number does not fit the place it is meant for."""
     buffers = (*plan.outputs, *plan.scratch)
-    words = [SERVED, len(plan.outputs), len(buffers)]
+    words = [True, is_forced, counters, len(plan.outputs), len(buffers)]
     for buffer in buffers:
         if buffer is None:
             words += (-1, 0, 0)
@@ -33,6 +34,9 @@ def encode(plan: Plan, kernels: Sequence[Kernel]) -> list[int]:
     words.append(len(plan.launches))
     for launch, kernel in zip(plan.launches, kernels, strict=True):
         words += _encode_launch(launch, kernel)
+    words.append(len(plan.bounds))
+    for slot, *ends in plan.bounds:
+        words += (slot, *struct.unpack("qq", struct.pack("dd", *ends)))
     return words
 
 
