@@ -25,6 +25,14 @@ class Ceilings(NamedTuple):
 H100 = Ceilings(BYTES_PER_US, FLOPS_PER_US)
 
 
+class Margins(NamedTuple):
+    """A target is the lesser of `peer` x the best peer + 0.2 us, and `floor` x the floor + `us`."""
+
+    peer: float
+    floor: float
+    us: float
+
+
 class Recipe(NamedTuple):
     """How to make a case again, in another shape or in another of `dtypes`."""
 
@@ -59,11 +67,14 @@ class Case:
     """Lets tuned Inductor use cooperative reductions."""
     recipe: Recipe | None = None
     neighbour_of: "Case | None" = None
+    margins: Margins | None = None
+    """By default, those of a plain product or of a memory-bound op."""
 
     def floor(self, bytes_moved: int, card: Ceilings = H100) -> float:
         return LAUNCH_US + max(bytes_moved / card.bytes_per_us, self.flops / card.flops_per_us)
 
     def target(self, floor: float, best_peer: float) -> float:
         """Level with the best peer, and near the floor where every peer is far from it."""
-        near_peer, near_floor = (1.05, 1.40) if self.flops else (1.03, 1.15)
-        return min(near_peer * best_peer + 0.2, near_floor * floor + 2.5)
+        usual = Margins(1.05, 1.40, 2.5) if self.flops else Margins(1.03, 1.15, 2.5)
+        margins = self.margins or usual
+        return min(margins.peer * best_peer + 0.2, margins.floor * floor + margins.us)

@@ -4,12 +4,14 @@ import multiprocessing
 import warnings
 from collections.abc import Collection, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 import torch_tileops as tileops
+from torch_tileops import fusing
 from torch_tileops.runtime.explanation import explain_call
 
 from .case import Case, Function
@@ -93,7 +95,8 @@ def _compile(index: int) -> None:
     case = _cases[index]
     inputs = case.inputs("meta")
     try:
-        with tileops.mode("force"), _Compiling():
+        everywhere = mock.patch.object(fusing, "has_kernels", lambda device: True)
+        with tileops.mode("force"), everywhere, _Compiling():
             results = [y for y in tree_leaves(case.ours(*inputs)) if y.requires_grad]
             torch.autograd.backward(results, [torch.empty_like(y) for y in results])
     except Exception as error:  # The other cases are still worth timing.

@@ -8,10 +8,13 @@ PACKAGE = ROOT / "torch_tileops"
 LAYERS = [
     {"primitives"},
     {"runtime"},
+    {"expr"},
     {"reductions", "elementwise"},
     {"copies"},
     {"gemm"},
     {"rowwise"},
+    {"layers"},
+    {"fuse", "fusing"},
     {"functions"},
     {"nn"},
     {"integrations"},

@@ -3,6 +3,7 @@
 from . import explaining, nn
 from .explaining import explain
 from .functions import *
+from .fuse import fuse, pointwise
 from .integrations.backend import backend
 from .integrations.patching import patch, unpatch
 from .integrations.switch import disable, enable
@@ -17,9 +18,11 @@ __all__ = [
     "disable",
     "enable",
     "explain",
+    "fuse",
     "mode",
     "nn",
     "patch",
+    "pointwise",
     "stats",
     "unpatch",
 ]

@@ -3,5 +3,6 @@
 from .copies.functions import *
 from .elementwise.functions import *
 from .gemm.functions import *
+from .layers.functions import *
 from .reductions.functions import *
 from .rowwise.functions import *

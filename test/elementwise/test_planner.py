@@ -9,8 +9,9 @@ import torch
 
 import torch_tileops as tileops
 from support import meta
-from torch_tileops.elementwise import job, routes
-from torch_tileops.elementwise.contract import Access
+from torch_tileops.elementwise import problem as job
+from torch_tileops.elementwise import routes
+from torch_tileops.elementwise.params import Access
 from torch_tileops.primitives.hardware import VECTOR_BYTES
 from torch_tileops.runtime import dispatch, geometry
 from torch_tileops.runtime.explanation import first_op

@@ -11,9 +11,9 @@ from torch.nn import functional
 import torch_tileops as tileops
 from support import as_tuple
 from support.accuracy import assert_accurate, assert_same, to_float64
-from torch_tileops.elementwise.expression import parse
-from torch_tileops.elementwise.operations import evaluate
 from torch_tileops.elementwise.ops import CALLS
+from torch_tileops.expr.evaluate import evaluate
+from torch_tileops.expr.graph import parse
 from torch_tileops.runtime.explanation import first_op
 
 
@@ -121,10 +121,10 @@ def test_an_unused_result_sends_no_gradient(device):
     assert not constant.requires_grad
 
 
-def test_results_are_new_tensors_in_the_functions_container(device):
+def test_results_are_the_plain_functions_in_its_container(device):
     x = draw(8, device=device)
-    results = tileops.pointwise(lambda x: [x, x, -x, -x])(x)
-    assert type(results) is list and len({y.data_ptr() for y in (x, *results)}) == 5
+    results = tileops.pointwise(lambda x: [x, x.clone(), -x, -x])(x)
+    assert type(results) is list and results[0] is x and len({y.data_ptr() for y in results}) == 4
     assert torch.autograd.grad(sum(results[:3]).sum(), x)[0].tolist() == [1] * 8
     assert type(tileops.pointwise(lambda x: (x + 1,))(x)) is tuple
 
@@ -205,18 +205,12 @@ def test_it_compiles_whole_and_once_for_all_sizes_and_floats(device):
         assert counter.frame_count == 1
 
 
-def test_a_compiled_graph_holds_one_op_for_the_chain(device):
-    graphs = []
-    x = torch.randn(8, device=device)
+def test_each_function_has_its_own_allowance_of_compiles(device):
+    counter, x = CompileCounterWithBackend("eager"), torch.randn(8, device=device)
     for constant in range(10):  # More than Dynamo allows for one function.
         fused = tileops.pointwise(lambda x, y, constant=constant: chain(x, y) + constant)
-        backend = lambda graph, _: graphs.append(graph) or graph  # noqa: E731
-        with tileops.mode("eager"):
-            torch.compile(fused, backend=backend, fullgraph=True)(x, x)
-    assert [len(g.graph.find_nodes(op="placeholder")) + 2 for g in graphs] == [
-        len(g.graph.nodes) for g in graphs
-    ]
-    assert len(graphs) == 10
+        torch.compile(fused, backend=counter, fullgraph=True)(x, x)
+    assert counter.frame_count == 10
 
 
 def test_threads_may_make_the_first_call_together(device):
@@ -248,9 +242,6 @@ def test_a_first_call_may_come_without_gradients(device):
     assert_same(torch.autograd.grad(fused(x).sum(), x), 2 * x)
 
 
-OUTSIDE = torch.ones(4)
-
-
 @pytest.mark.parametrize(
     ("function", "named"),
     [
@@ -260,18 +251,13 @@ OUTSIDE = torch.ones(4)
         (lambda x: functional.softmax(x, 0), "softmax"),
         (lambda x: torch.cat([x, x]), "cat"),
         (lambda x: x @ x, "matmul"),
-        (lambda x: x[0], "indexing"),
-        (lambda x: x * x.shape[0], "shape"),
-        (lambda x: x.add_(1), "add_"),
+        (lambda x: x[0] * 2, "getitem"),
+        (lambda x: x.add_(1), "in-place add"),
         (lambda x: x.__iadd__(1), "in-place add"),
-        (lambda x: (x * 2).float().__iadd__(1), "in-place add on either side of a cast"),
-        (torch.no_grad()(lambda x: x * 2), "mul under no_grad"),
         (lambda x: x if x > 0 else -x, "branch"),
         (lambda x: math.exp(x), "Python number"),
-        (lambda x: x.to("cpu"), "to"),
+        (lambda x: x.to("meta"), "move to the device"),
         (lambda x: torch.exp(x, out=x), "exp with out="),
-        (lambda x: x + OUTSIDE, "add of a tensor from outside"),
-        (lambda x: OUTSIDE * x, "mul of a tensor from outside"),
         (lambda x: 3.0, "a result that is not a tensor"),
     ],
 )

@@ -7,7 +7,7 @@ from expecttest import assert_expected_inline
 import torch_tileops as tileops
 from support import meta
 from support.ptx import instructions, ptx_of
-from torch_tileops.elementwise.operations import FAST
+from torch_tileops.expr.operations import FAST
 from torch_tileops.runtime.explanation import explain_call
 
 SPECIAL = ("ex2", "lg2", "sin", "cos", "div", "tanh", "sqrt", "rcp")

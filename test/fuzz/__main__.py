@@ -1,4 +1,4 @@
-"""Fuzzes every op against eager."""
+"""Fuzzes every op, and random fused functions, against eager."""
 
 import argparse
 import multiprocessing
@@ -13,23 +13,33 @@ import torch
 from support import KERNEL_DEVICE
 from support.entries import ENTRIES
 
-from .cases import run_case
+from .cases import run_case, run_function
 from .guards import Guarded
+
+FUNCTIONS = [f"fuse {i}" for i in range(8)]
+"""Random functions under `fuse`. Each compiles kernels of its own, so several jobs share them."""
+NAMES = [entry.name for entry in ENTRIES] + FUNCTIONS
+
+
+def run(number, seed, guarded, elements):
+    if number < len(ENTRIES):
+        return run_case(ENTRIES[number], seed, KERNEL_DEVICE, guarded, elements)
+    return run_function(f"{number - len(ENTRIES)} {seed}", KERNEL_DEVICE, elements, guarded)
 
 
 def fuzz(options, count, number):
-    entry, guarded = ENTRIES[number], Guarded()
+    guarded = Guarded()
     passed = declined = failed = 0
     seed = options.seed
     while passed + failed < count and failed < 3:
         try:
-            served = run_case(entry, seed, KERNEL_DEVICE, guarded, options.elements)
+            served = run(number, seed, guarded, options.elements)
             passed, declined = passed + served, declined + (not served)
         except Exception as error:
             failed += 1
             print("".join(traceback.format_exception(error, limit=-2)), flush=True)
         seed += 1
-    print(f"{entry.name}: {passed} passed, {failed} failed, {declined} declined", flush=True)
+    print(f"{NAMES[number]}: {passed} passed, {failed} failed, {declined} declined", flush=True)
     return passed, failed, set(map(repr, guarded.kernels))
 
 
@@ -41,7 +51,7 @@ def main():
     parser.add_argument("--elements", type=int, default=2**17, help="about the most in a tensor")
     parser.add_argument("--jobs", type=int, default=8)
     options = parser.parse_args()
-    chosen = [i for i, entry in enumerate(ENTRIES) if re.fullmatch(options.ops, entry.name)]
+    chosen = [i for i, name in enumerate(NAMES) if re.fullmatch(options.ops, name.split()[0])]
     if not KERNEL_DEVICE or not chosen:
         parser.error("no op matches" if KERNEL_DEVICE else "kernels need an NVIDIA GPU")
     torch.set_num_threads(1)

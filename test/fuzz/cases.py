@@ -1,5 +1,6 @@
 """One case: draw a call, run it forward and backward in force mode, and compare with eager."""
 
+import contextlib
 import math
 import warnings
 from functools import partial
@@ -8,12 +9,15 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import torch_tileops as tileops
-from support import as_tuple
+from support import FLOATS, as_tuple
 from support.accuracy import to_float64
+from support.fused import in_float64, with_gradients
 from support.opinfo import check_same_error, summary
+from torch_tileops.rowwise import ROUTES
 from torch_tileops.runtime.registry import OPS
 
 from .draws import DRAWS, MARGIN, SPECIALS, Draw
+from .functions import draw_arguments, draw_function
 
 RUNNING_MEANS = ("var_mean", "std_mean", "layer_norm", "rms_norm", "add_rms_norm")
 """Whether eager turns an infinity in a row into NaN depends on its place and on the row's width."""
@@ -42,6 +46,40 @@ def run_case(entry, seed, device, guarded, most=2**17):
         error.add_note(
             f"{entry.name} seed {seed} route {route}: {tree_map(summary, (args, kwargs))}"
         )
+        raise
+    return True
+
+
+def run_function(seed, device, most=2**17, guarded=None):
+    """A random function under `fuse`. False if a route that was drawn cannot serve it."""
+    draw = Draw(f"function {seed}", device, most)
+    source, function = draw_function(draw)
+    args, route = draw_arguments(draw, draw.choice(FLOATS)), draw.choice((*ROUTES, None, None))
+    if guarded:
+        guarded.sms = draw.choice(MULTIPROCESSORS)
+    mode = tileops.mode("auto" if device == "cpu" else "force", route=route if guarded else None)
+    try:
+        with mode, guarded or contextlib.nullcontext():
+            if device == "cpu":
+                assert tileops.explain(tileops.fuse(function), *args, arch="sm_90").reason is None
+            ours = with_gradients(tileops.fuse(function), *args)
+        if guarded:
+            guarded.check()
+        eager, truth = (
+            with_gradients(function, *args),
+            with_gradients(in_float64(function), *to_float64(args)),
+        )
+        assert [(y.dtype, y.shape) for y in ours] == [(y.dtype, y.shape) for y in eager]
+        for number, each in enumerate(zip(ours, eager, truth, strict=True)):
+            _assert_near(
+                *[y.detach().cpu() for y in each], _most_elements(args), f"result {number}"
+            )
+    except tileops.Declined:
+        if not route or not guarded:
+            raise
+        return False
+    except Exception as error:
+        error.add_note(f"function {seed} route {route}: {tree_map(summary, args)}\n{source}")
         raise
     return True
 

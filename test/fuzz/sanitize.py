@@ -20,10 +20,10 @@ import torch_tileops as tileops
 from support import KERNEL_DEVICE
 from support.entries import ENTRIES
 from torch_tileops.cli.precompile import FAMILIES, sample_plans
-from torch_tileops.elementwise import contract as elementwise
-from torch_tileops.gemm import contract as gemm
-from torch_tileops.reductions import contract as reductions
-from torch_tileops.rowwise import contract as rowwise
+from torch_tileops.elementwise import params as elementwise
+from torch_tileops.gemm import params as gemm
+from torch_tileops.reductions import params as reductions
+from torch_tileops.rowwise import params as rowwise
 from torch_tileops.runtime import geometry
 
 from .cases import run_alone
@@ -47,7 +47,7 @@ def kinds_of(spec):
     elif isinstance(c, reductions.Config):
         facts = [(f"{c.dtype.itemsize} bytes", c.variant), (c.trait,)]
     elif isinstance(c, rowwise.Config):
-        facts = [(c.operands[0].dtype.itemsize, c.vector, c.peeled), (c.formula, c.peeled)]
+        facts = [(c.operands[0].dtype.itemsize, c.vector, c.peeled), (spec.name, c.peeled)]
         facts += [(c.pieces, c.peeled)]
     elif isinstance(c, gemm.Epilogue):
         facts = [(c.out.itemsize, c.addend is not None)]

@@ -10,7 +10,7 @@ from expecttest import assert_expected_inline
 from support import meta
 from support.ptx import instructions, ptx_of
 from torch_tileops.gemm import tiling
-from torch_tileops.gemm.contract import MAX_STAGES, Config, Epilogue
+from torch_tileops.gemm.params import MAX_STAGES, Config, Epilogue
 from torch_tileops.gemm.problem import Problem, matrix_of
 from torch_tileops.runtime import geometry, kernels
 from torch_tileops.runtime.plan import KernelSpec

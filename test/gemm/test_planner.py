@@ -8,7 +8,7 @@ import torch
 
 import torch_tileops as tileops
 from support import meta, run_python
-from torch_tileops.gemm import ROUTES, contract, recipes
+from torch_tileops.gemm import ROUTES, params, recipes
 from torch_tileops.runtime.geometry import TYPICAL_GPUS, Geometry, Target
 from torch_tileops.runtime.plan import Decline, Reference, Source, TensorMap
 
@@ -41,8 +41,8 @@ def plans(gpu, route, count=600):
 
 def product_of(plan):
     """The launch that multiplies, and its parameters."""
-    (launch,) = [x for x in plan.launches if isinstance(x.kernel.config, contract.Config)]
-    is_wmma = isinstance(launch.params, contract.WmmaParams)
+    (launch,) = [x for x in plan.launches if isinstance(x.kernel.config, params.Config)]
+    is_wmma = isinstance(launch.params, params.WmmaParams)
     return launch, launch.params if is_wmma else launch.params[-1]
 
 
@@ -81,7 +81,7 @@ def test_items_cover_the_product_and_none_is_empty(gpu, route):
         if work.splits > 1:
             merge = plan.launches[-1]
             assert (merge.params.parts, merge.params.splits) == (params.sink.out, work.splits)
-            threads = batch * m * params.sink.pitch // contract.MERGE_COLUMNS << merge.params.shift
+            threads = batch * m * params.sink.pitch // params.MERGE_COLUMNS << merge.params.shift
             assert threads <= merge.grid * merge.block < 2**31
         planes = batch * work.splits
         written = planes * m * params.sink.pitch * launch.kernel.config.epilogue.out.itemsize
@@ -117,11 +117,11 @@ def test_the_ring_fits_shared_memory_and_holds_all_that_wgmma_reads(route):
         launch, params = product_of(plan)
         config, ring = launch.kernel.config, params.ring
         rows, columns, depth = config.tile
-        used = contract.ring_offset(config) + ring.stages * ring.stage_bytes
+        used = params.ring_offset(config) + ring.stages * ring.stage_bytes
         assert used <= launch.shared_bytes <= HOPPER.shared_bytes
-        assert 2 <= ring.stages <= contract.MAX_STAGES
+        assert 2 <= ring.stages <= params.MAX_STAGES
         assert math.gcd(ring.stage_bytes, ring.a_bytes, ring.b_bytes) % 1024 == 0
-        last = (depth // contract.BOX - 1) * (ring.a_bytes + ring.b_bytes)
+        last = (depth // params.BOX - 1) * (ring.a_bytes + ring.b_bytes)
         boxes = [view.box[1] for view in launch.params[:2]]
         tiles = zip(boxes, (rows, columns), config.k_major, strict=True)
         lines = sum(box if k_major else extent for box, extent, k_major in tiles)
@@ -133,8 +133,8 @@ def test_the_ring_fits_shared_memory_and_holds_all_that_wgmma_reads(route):
 def test_wmma_stages_fit_shared_memory(gpu, route):
     for _, plan in plans(gpu, route):
         config = product_of(plan)[0].kernel.config
-        shapes = [contract.wmma_tile_shape(config, operand) for operand in range(2)]
-        elements = sum(lines * (length + contract.WMMA_PADDING) for lines, length in shapes)
+        shapes = [params.wmma_tile_shape(config, operand) for operand in range(2)]
+        elements = sum(lines * (length + params.WMMA_PADDING) for lines, length in shapes)
         assert 2 * elements * config.stages <= gpu.shared_bytes
 
 

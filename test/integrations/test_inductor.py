@@ -9,7 +9,7 @@ import torch_tileops as tileops
 from support import KERNEL_DEVICE, as_tuple
 from support.entries import ENTRIES
 from support.opinfo import maker
-from torch_tileops.elementwise.operations import FAST
+from torch_tileops.expr.operations import FAST
 from torch_tileops.integrations import inductor
 
 DEVICE = KERNEL_DEVICE or "cpu"

@@ -10,7 +10,7 @@ from support import meta
 from torch_tileops.cli.precompile import kernels_of
 from torch_tileops.primitives.convert import ELEMENT_TYPES
 from torch_tileops.primitives.hardware import MAX_THREADS
-from torch_tileops.reductions import contract, recipes, samples, traits
+from torch_tileops.reductions import params, recipes, samples, traits
 from torch_tileops.runtime.geometry import TYPICAL_GPUS, Geometry, Target, geometry_of
 from torch_tileops.runtime.plan import Plan
 
@@ -94,7 +94,7 @@ def test_vectors_are_aligned_and_threads_cover_the_input():
             assert lanes >= config.row_vector
 
         if plan.route == "column":
-            assert launch.block == contract.COLUMN_THREADS and launch.grid % p.splits == 0
+            assert launch.block == params.COLUMN_THREADS and launch.grid % p.splits == 0
             assert launch.grid // p.splits * lanes * config.column_units >= positions
         elif plan.route == "xcta":
             assert (launch.grid, launch.block) == (positions * p.splits, lanes)

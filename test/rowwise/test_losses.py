@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import torch_tileops as tileops
 from support import offset_copy, start_python
 from support.accuracy import assert_same
-from torch_tileops.rowwise import linear_cross_entropy as chunking
+from torch_tileops.layers import heads as chunking
 
 each_reduction = pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 

@@ -9,10 +9,11 @@ import torch
 
 import torch_tileops as tileops
 from support import FLOATS, meta
-from torch_tileops.rowwise import ROUTES, contract, norms, softmax
+from torch_tileops.expr.stages import rounds_of
+from torch_tileops.layers.heads import chunk_size
+from torch_tileops.rowwise import ROUTES, norms, params, softmax
 from torch_tileops.rowwise.cross_entropy import plan_backward as plan_loss_backward
 from torch_tileops.rowwise.cross_entropy import plan_forward as plan_loss
-from torch_tileops.rowwise.linear_cross_entropy import chunk_size
 from torch_tileops.runtime.geometry import TYPICAL_GPUS, Geometry, Scalar, Target
 from torch_tileops.runtime.plan import Decline, Source
 
@@ -65,20 +66,19 @@ def random_rows(rng):
 def check_coverage(gpu, launch, route):
     config, p = launch.kernel.config, launch.params
     lanes, groups, span, splits, teams = p.layout
-    loops = bool(config.named(contract.SUM))
-    assert (
-        launch.block == lanes * groups <= (contract.loop_threads(config.pieces) if loops else 1024)
-    )
+    loops = bool(config.named(params.SUM))
+    assert launch.block == lanes * groups <= (params.loop_threads(config.pieces) if loops else 1024)
     assert launch.block % 32 == 0 and (lanes % 32 == 0 or lanes & (lanes - 1) == 0)
     assert launch.grid == teams * splits < 2**31 and launch.cluster <= gpu.max_cluster
     assert lanes * config.pieces >= span
-    assert splits == 1 or (groups == 1 and lanes > 32) or config.formula == "CrossEntropyBackward"
-    if p.phase != contract.FINISH or config.named(contract.OUTPUT):
+    rounds = len(rounds_of(config.formula))
+    assert splits == 1 or (groups == 1 and lanes > 32) or not rounds
+    if p.phase != rounds or config.maps:
         assert span * splits >= p.width // config.vector
-    if p.phase == contract.WHOLE and config.formula != "CrossEntropyBackward":
+    if p.phase == params.WHOLE and rounds and "_total_" not in launch.kernel.name:
         assert launch.cluster == splits and (splits > 1) == (route == "cluster")
-    held = contract.loop_threads(config.pieces) * (config.pieces * config.vector + 2)
-    assert contract.table_bytes(len(config.named(contract.SUM)), held) + 2048 <= gpu.shared_bytes
+    held = params.loop_threads(config.pieces) * (config.pieces * config.vector + 2)
+    assert params.table_bytes(len(config.named(params.SUM)), held) + 2048 <= gpu.shared_bytes
     if teams * groups < p.rows:
         assert loops and (not config.peeled or teams * groups % config.vector == 0)
 
@@ -90,9 +90,7 @@ def check_alignment(launch, x):
         is_x = (view.address.source, view.address.index) == (Source.ARGUMENT_ADDRESS, 0)
         return is_x * x.misalignment + (row * view.strides[0] if view.strides else 0)
 
-    leader = config.operands.index(
-        (config.named(contract.OUTPUT) or config.named(contract.INPUT))[0]
-    )
+    leader = config.operands.index((config.named(params.OUTPUT) or config.named(params.INPUT))[0])
     for row in range(min(p.rows, 9)):
         first = start(p.views[leader], row) // config.operands[leader].dtype.itemsize
         head = p.margins[0] + (-first - p.margins[0]) % config.vector
@@ -101,11 +99,11 @@ def check_alignment(launch, x):
         assert config.peeled or head == 0
         for operand, view in zip(config.operands, p.views, strict=True):
             size = operand.dtype.itemsize
-            if operand.role in (contract.INPUT, contract.OUTPUT, contract.COLUMN):
-                assert operand.access == contract.STRIDED or view.step == size
-                if operand.access == contract.ALIGNED:
+            if operand.role in (params.INPUT, params.OUTPUT, params.COLUMN):
+                assert operand.access == params.STRIDED or view.step == size
+                if operand.access == params.ALIGNED:
                     assert (start(view, row) + head * size) % min(config.vector * size, 16) == 0
-                elif operand.access == contract.SHIFTED and body:
+                elif operand.access == params.SHIFTED and body:
                     begin, block = start(view, row), min(config.vector * size, 16)
                     assert (begin + head * size) // block * block >= begin
                     assert -((begin + (head + body) * size) // -block) * block <= (
@@ -116,14 +114,14 @@ def check_alignment(launch, x):
 def check_packing(gpu, launch):
     config, p = launch.kernel.config, launch.params
     lanes, groups, span, _, teams = p.layout
-    assert launch.block == lanes * groups <= contract.PACKED_THREADS and launch.block % 32 == 0
+    assert launch.block == lanes * groups <= params.PACKED_THREADS and launch.block % 32 == 0
     assert lanes * config.pieces >= p.width and span % groups == 0
-    assert teams * span >= p.rows or config.named(contract.SUM)
+    assert teams * span >= p.rows or config.named(params.SUM)
     assert launch.grid == teams <= -(-p.rows // span) and launch.shared_bytes < gpu.shared_bytes
     ends = [start for start, _ in p.areas[1:]] + [p.tables]
-    staged = config.named(*contract.WITH_VECTORS)
+    staged = config.named(*params.WITH_VECTORS)
     for operand, (start, second), end in zip(staged, p.areas, ends, strict=True):
-        rows = 1 if operand.role == contract.COLUMN else span
+        rows = 1 if operand.role == params.COLUMN else span
         reach = 15 + ((rows - 1) * p.width + lanes * config.pieces) * operand.dtype.itemsize
         assert start % 16 == second % 16 == 0 and start + second + reach <= end
         assert second == 0 or second >= reach
@@ -141,9 +139,9 @@ def test_every_element_is_held_once_by_aligned_accesses_within_the_limits(arch, 
                 continue
             assert route in (None, plan.route)
             for launch in plan.launches:
-                if isinstance(launch.params, contract.PackedParams):
+                if isinstance(launch.params, params.PackedParams):
                     check_packing(gpu, launch)
-                elif isinstance(launch.params, contract.Params):
+                elif isinstance(launch.params, params.Params):
                     check_coverage(gpu, launch, plan.route)
                     check_alignment(launch, x)
 

@@ -84,8 +84,8 @@ def test_weight_gradients_use_no_atomics():
         """\
 @p ld.global.b32
 @p ld.global.v4.b32
+@p st.global.b16
 ld.global.b32
-st.global.b16
 st.global.b32
 st.global.v4.b32""",
     )

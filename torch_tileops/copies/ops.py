@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ..elementwise import ROUTES
+from ..runtime.compat import base_of, is_transformed
 from ..runtime.op import Deferred, Gradient, Op
 from ..runtime.registry import define
 
@@ -30,10 +30,6 @@ def _cast_reference(x: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype, copy=True)
 
 
-def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-
-
 def needs_gradient(dst: Tensor, src: Tensor) -> bool:
     return (dst.requires_grad or src.requires_grad) and torch.is_grad_enabled()
 
@@ -45,7 +41,7 @@ def _copy_reference(dst: Tensor, src: Tensor, mask: Tensor | None) -> None:
     if mask.dtype != torch.bool:
         raise TypeError(f"tileops.copy_ takes a bool mask, but got {mask.dtype}")
     mask, src = (x.to(dst.device).expand_as(dst) for x in (mask, src.to(dst.dtype)))
-    if _is_transformed() or needs_gradient(dst, src):
+    if is_transformed() or needs_gradient(dst, src):
         dst.copy_(torch.where(mask, src, dst))
     else:
         torch.where(mask, src, dst, out=dst)  # This form checks for overlap.
@@ -81,10 +77,9 @@ def _copy(dst: Tensor, src: Tensor, mask: Tensor | None = None) -> Tensor:
 
 def _has_plain_gradient(dst: Tensor, src: Tensor) -> bool:
     """Eager rejects a write to a leaf before it writes, and `_Copy` would do so afterwards."""
-    owner = dst if dst._base is None else dst._base
     is_real = not (dst.is_complex() or src.is_complex())
-    is_leaf = dst.requires_grad and (dst.is_leaf or owner.is_leaf)
-    return is_real and not is_leaf and dst.device == src.device and not _is_transformed()
+    is_leaf = dst.requires_grad and (dst.is_leaf or base_of(dst).is_leaf)
+    return is_real and not is_leaf and dst.device == src.device and not is_transformed()
 
 
 def contiguous(x: Tensor, memory_format: torch.memory_format = torch.contiguous_format) -> Tensor:

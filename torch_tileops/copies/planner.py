@@ -7,16 +7,15 @@ from collections.abc import Sequence
 import torch
 
 from ..elementwise import routes
-from ..elementwise.contract import Formula
-from ..elementwise.expression import Expression, Node
-from ..elementwise.job import Job, Operand
-from ..elementwise.layout import Layout, broadcast_shape, dense_strides, result_layout
-from ..elementwise.planner import Input, formula_for, job_for, kind_of
-from ..elementwise.promotion import Type
+from ..elementwise.planner import Input, job_for, kind_of
+from ..elementwise.problem import Job, Operand
 from ..elementwise.routes import Routed
+from ..expr.graph import Expression, Node
+from ..expr.types import Formula, Type, formula_for
 from ..primitives.hardware import VECTOR_BYTES
 from ..runtime.dims import Dim, coalesce
 from ..runtime.geometry import Geometry, Gpu, Target, contiguous_strides
+from ..runtime.layout import Layout, broadcast_shape, dense_strides, result_layout
 from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_address
 
 CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}

@@ -5,7 +5,7 @@ from functools import partial
 
 import torch
 
-from ..elementwise.promotion import ARITHMETIC, FP8
+from ..expr.types import ARITHMETIC, FP8
 from ..runtime.operands import FLOATS
 from . import functions
 

@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..expr.operations import check_floating
 from ..runtime.dispatch import run_declined
 from ..runtime.operands import unwrapped
 from . import ops as ops
-from .fusion import pointwise
-from .operations import check_floating
 
 __all__ = [
     "add",
@@ -41,7 +40,6 @@ __all__ = [
     "lt",
     "mul",
     "ne",
-    "pointwise",
     "rsqrt",
     "sigmoid",
     "silu",

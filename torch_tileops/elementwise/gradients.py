@@ -1,29 +1,25 @@
 """The gradient of any expression: one more expression, run by one op that all share."""
 
 import functools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..expr.autodiff import Backward, backward_of, differentiable_values
+from ..expr.evaluate import decomposition, evaluate, reference
+from ..expr.graph import Expression, parse
+from ..expr.types import Kind, Rank, number_kind
 from ..runtime.geometry import Target
 from ..runtime.op import Deferred, Gradient, Op
 from ..runtime.plan import Decline, Plan
-from ..runtime.registry import OPS, define
+from ..runtime.registry import OPS, define, registration_lock
 from . import ROUTES
-from .derivatives import Backward, backward_of, differentiable_values
-from .expression import Expression, parse
-from .operations import decomposition, evaluate, reference
-from .promotion import Kind, Rank, number_kind
 
 BACKWARD = "_elementwise_backward"
 planner = Deferred(__package__, "planner")
 SYMBOLIC = {torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
-
-registration_lock = threading.RLock()
-"""Held while an op is defined after import."""
 
 
 class Call(NamedTuple):

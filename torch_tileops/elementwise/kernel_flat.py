@@ -13,7 +13,7 @@ from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from . import steps
-from .contract import Access, Config, Params
+from .params import Access, Config, Params
 from .steps import Tensor, Unit
 
 

@@ -5,7 +5,7 @@ from cutlass import Constexpr, Int32, Uint32, cute
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from . import steps
-from .contract import Config, Params
+from .params import Config, Params
 
 
 @cute.kernel

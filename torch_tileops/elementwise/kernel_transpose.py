@@ -16,7 +16,7 @@ from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from ..runtime.plan import ceil_div
 from . import steps
-from .contract import Access, Config, Params
+from .params import Access, Config, Params
 from .steps import Tensor, Unit
 
 

@@ -7,29 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..expr.evaluate import decomposition, reference
+from ..expr.graph import Expression, Node, single
+from ..expr.operations import COMPARISONS, DIVISIONS, FAST, GELUS
 from ..runtime.geometry import Target
 from ..runtime.op import Deferred, Op
 from ..runtime.operands import HALVES
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
 from . import ROUTES
-from .expression import Expression, Node, single
 from .gradients import Call, gradient_of, prepare_backward
-from .operations import (
-    COMPARISONS,
-    FAST,
-    PRECISE,
-    WIDENED_BY_AUTOCAST,
-    decomposition,
-    reference,
-)
-from .tracing import DIVISIONS, GELU_FORMS
+
+PRECISE = ("exp", "log", "sqrt", "rsqrt", "sin", "cos", "tanh", "sigmoid")
+WIDENED_BY_AUTOCAST = ("exp", "log", "rsqrt")
 
 planner = Deferred(__package__, "planner")
 CALLS: dict[str, Callable[..., Call]] = {}
 """By overload name: maps all of an op's arguments, by position, to its expression and operands.
 
-`operations.evaluate(*CALLS[op.overload_name](*args))` computes the op with ordinary torch ops.
+`evaluate(*CALLS[op.overload_name](*args))` computes the op with ordinary torch ops.
 Raises ValueError for a string argument that the op does not know.
 """
 
@@ -84,14 +80,14 @@ def _division(a: Any, b: Any, rounding_mode: str | None = None) -> Call:
     return Call(single(DIVISIONS[rounding_mode], 2), (a, b))
 
 
-def _gelu_form(approximate: str) -> str:
-    if approximate not in GELU_FORMS:
+def _gelu(approximate: str) -> str:
+    if approximate not in GELUS:
         raise ValueError(f"approximate must be 'none' or 'tanh', not {approximate!r}")
-    return approximate
+    return GELUS[approximate]
 
 
-def _gated(activation: str, a: Any, b: Any, form: str = "") -> Call:
-    return Call(Expression(2, (Node(activation, (0,), form), Node("mul", (2, 1))), (3,)), (a, b))
+def _gated(activation: str, a: Any, b: Any) -> Call:
+    return Call(Expression(2, (Node(activation, (0,)), Node("mul", (2, 1))), (3,)), (a, b))
 
 
 def _arithmetic(function: Callable[..., Tensor], keyword: str | None, *args: Any) -> Tensor:
@@ -110,13 +106,13 @@ for name in (*PRECISE, "silu"):
     declare(name + UNARY, _plain(name, 1), aten=name, autocast=autocast)
 declare(
     "gelu(Tensor self, *, str approximate='none') -> Tensor",
-    lambda x, approximate: Call(single("gelu", 1, _gelu_form(approximate)), (x,)),
+    lambda x, approximate: Call(single(_gelu(approximate), 1), (x,)),
     aten="gelu",
 )
 declare("swiglu(Tensor a, Tensor b) -> Tensor", partial(_gated, "silu"))
 declare(
     "geglu(Tensor a, Tensor b, *, str approximate='none') -> Tensor",
-    lambda a, b, approximate: _gated("gelu", a, b, _gelu_form(approximate)),
+    lambda a, b, approximate: _gated(_gelu(approximate), a, b),
     reference=lambda a, b, approximate: torch.nn.functional.gelu(a, approximate=approximate) * b,
 )
 

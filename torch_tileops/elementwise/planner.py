@@ -5,26 +5,14 @@ from collections.abc import Sequence
 
 import torch
 
-from ..primitives.hardware import FP8_ARCH
+from ..expr.graph import Expression, data_args, needed_for, restricted
+from ..expr.types import Formula, Kind, Rank, checked_numbers, formula_for, number_kind
 from ..runtime.dims import coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
+from ..runtime.layout import Layout, expanded_strides, is_row_major, result_layout
 from ..runtime.plan import Bound, Buffer, Decline, Launch, Plan, Reference, buffer_address
 from . import routes
-from .contract import Formula
-from .expression import Expression, needed_for, restricted
-from .job import Job, Operand
-from .layout import Layout, expanded_strides, is_row_major, result_layout
-from .operations import data_args
-from .promotion import (
-    FP8,
-    Kind,
-    Rank,
-    checked_numbers,
-    number_kind,
-    objection,
-    types_of,
-    with_named_casts,
-)
+from .problem import Job, Operand
 
 Input = Geometry | Scalar
 
@@ -86,33 +74,6 @@ def _tensor_kind(dtype: torch.dtype, has_dims: bool) -> Kind:
 @functools.cache
 def _scalar_kind(kind: type | torch.dtype) -> Kind:
     return Kind(kind, Rank.ZERO_DIM, True) if isinstance(kind, torch.dtype) else number_kind(kind)
-
-
-def formula_for(expression: Expression, kinds: tuple[Kind, ...], arch: int) -> Formula | Decline:
-    return _formula_for(expression, kinds, arch, torch.get_default_dtype())
-
-
-@functools.lru_cache(maxsize=4096)
-def _formula_for(
-    expression: Expression, kinds: tuple[Kind, ...], arch: int, default: torch.dtype
-) -> Formula | Decline:
-    types = types_of(expression, kinds, default)
-    reason = objection(expression, types)
-    if reason is not None:
-        return Decline(reason)
-    if arch < FP8_ARCH and any(kind.dtype in FP8 for kind in types):
-        return Decline(f"fp8 conversions need sm_{FP8_ARCH} or later")
-    to_e4m3 = any(kind.dtype == torch.float8_e4m3fn for kind in types[expression.inputs :])
-    return Formula(
-        with_named_casts(expression, types), types, saturates=to_e4m3 and _eager_saturates()
-    )
-
-
-@functools.cache
-def _eager_saturates() -> bool:
-    """What an overflow to float8_e4m3fn gives depends on the version of PyTorch."""
-    overflowed = torch.tensor(1e4, dtype=torch.float32, device="cpu").to(torch.float8_e4m3fn)
-    return not overflowed.float().isnan().item()
 
 
 def _output_layouts(expression: Expression, inputs: Sequence[Input]) -> list[Layout] | None:

@@ -4,14 +4,14 @@ import functools
 import math
 from collections.abc import Sequence
 
+from ..expr.graph import Expression
 from ..primitives.hardware import VECTOR_BYTES, WIDE_ACCESS_ARCH
 from ..runtime.dims import Dim
 from ..runtime.geometry import Target
 from ..runtime.plan import Decline, KernelSpec, Launch, ceil_div, ceil_power_of_two
 from . import ROUTES, tiles
-from .contract import Access, Config
-from .expression import Expression
-from .job import BY_STEP, Job, minor_axes
+from .params import Access, Config
+from .problem import BY_STEP, Job, minor_axes
 
 ROWS_KERNEL, FLAT_KERNEL = f"{__package__}.kernel_rows", f"{__package__}.kernel_flat"
 
@@ -25,8 +25,11 @@ HEAVY = 128, 2
 """Overlaps loads with long arithmetic: 5% faster there than `LIGHT`, and 1% slower elsewhere."""
 STRIDED = 256, 4
 """Single elements need several loads in flight. Eight are slower again."""
-_SHORT = ("exp", "log", "log2", "log10", "sqrt", "tanh", "sigmoid", "silu", "silu_backward", "div")
-_LONG = ("sin", "cos", "tan", "gelu", "gelu_backward", "pow", "div_floor", "remainder")
+_SHORT = "exp exp2 log log2 log10 sqrt tanh sigmoid silu silu_backward div".split()
+_LONG = (
+    "sin cos tan erf expm1 log1p xlogy logaddexp softplus pow div_floor remainder "
+    "gelu gelu_backward gelu_tanh gelu_tanh_backward"
+).split()
 COSTS = dict.fromkeys(_SHORT, 5) | dict.fromkeys(_LONG, 10)
 """The bytes that must move for each element to hide an operation under `LIGHT`."""
 MIN_PEELED_UNITS = 8

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..expr.autodiff import backward_of
+from ..expr.operations import COMPARISONS, FAST
 from ..runtime.explanation import first_op
 from . import functions
-from .derivatives import backward_of
 from .gradients import operand_kind, run_backward
-from .operations import COMPARISONS, FAST, PRECISE
-from .ops import CALLS
+from .ops import CALLS, PRECISE
 
 DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 Make = Callable[..., Tensor]

@@ -12,7 +12,7 @@ from ..primitives.memory import Words, load_cover, load_global, load_run, store_
 from ..primitives.ptx import Value, ValueType
 from ..runtime.compiler import Program
 from .compute import compute
-from .contract import Access, Axis, Config, Params
+from .params import Access, Axis, Config, Params
 
 
 class Setup(NamedTuple):

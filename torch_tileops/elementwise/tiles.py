@@ -7,8 +7,8 @@ from ..primitives.hardware import VECTOR_BYTES
 from ..runtime.dims import Dim
 from ..runtime.geometry import Target
 from ..runtime.plan import KernelSpec, Launch, ceil_div
-from .contract import Access, Config, Tile
-from .job import BY_STEP, Job, minor_axes
+from .params import Access, Config, Tile
+from .problem import BY_STEP, Job, minor_axes
 
 KERNEL = f"{__package__}.kernel_transpose"
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
-from .contract import BOX, ITEMSIZE, Tile
+from .params import BOX, ITEMSIZE, Tile
 from .problem import Matrix, Problem
 
 LAUNCH = 2.3

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.op import Gradient
-from .contract import VECTOR
+from .params import VECTOR
 
 Gradients = tuple[Tensor | None, ...]
 

@@ -11,7 +11,7 @@ from ..primitives.memory import load_global
 from ..primitives.sync import exchange, follow_previous_kernel
 from ..runtime.compiler import Program
 from . import steps
-from .contract import MERGE_COLUMNS, MERGE_LOADS, MERGE_THREADS, Epilogue, MergeParams
+from .params import MERGE_COLUMNS, MERGE_LOADS, MERGE_THREADS, Epilogue, MergeParams
 
 
 class Setup(NamedTuple):

@@ -15,7 +15,7 @@ from ..primitives.ptx import Value, address_of
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from . import steps, wgmma_epilogue
-from .contract import (
+from .params import (
     BARRIER_BYTES,
     BOX,
     MAX_STAGES,

@@ -15,7 +15,7 @@ from ..primitives.sync import follow_previous_kernel
 from ..primitives.wmma import SIDE, Fragment
 from ..runtime.compiler import Program
 from . import steps, wmma_streams
-from .contract import (
+from .params import (
     Config,
     Operand,
     Sink,

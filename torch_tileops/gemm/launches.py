@@ -17,7 +17,7 @@ from ..runtime.plan import (
     ceil_div,
     scratch_bytes,
 )
-from .contract import (
+from .params import (
     BOX,
     ITEMSIZE,
     MAX_STAGES,

@@ -8,8 +8,8 @@ from ..copies.planner import copy_launches
 from ..runtime.geometry import Geometry, Gpu, Target, contiguous_strides
 from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_address
 from . import costs, launches, tiling
-from .contract import BOX, ITEMSIZE, VECTOR
 from .launches import Scratch
+from .params import BOX, ITEMSIZE, VECTOR
 from .problem import Matrix, Problem, round_up
 from .tiling import Tiling
 

@@ -6,7 +6,7 @@ import torch
 
 from ..runtime.geometry import Geometry, Scalar
 from ..runtime.plan import Reference, ceil_div
-from .contract import ITEMSIZE, VECTOR
+from .params import ITEMSIZE, VECTOR
 
 MAX_TMA_STRIDE = 2**40 // ITEMSIZE
 

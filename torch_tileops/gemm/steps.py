@@ -10,7 +10,7 @@ from ..primitives.arithmetic import divide_unsigned, fma_if
 from ..primitives.convert import ELEMENT_TYPES, pack, unpack
 from ..primitives.memory import load_global, store_global
 from ..primitives.ptx import Value
-from .contract import Config, Epilogue, Sink, Work
+from .params import Config, Epilogue, Sink, Work
 
 
 class Item(NamedTuple):

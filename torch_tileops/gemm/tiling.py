@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
 from . import costs
-from .contract import BOX, VECTOR, Tile, wmma_shared_bytes
+from .params import BOX, VECTOR, Tile, wmma_shared_bytes
 from .problem import Problem
 
 SKINNY_ROWS = 128

@@ -17,7 +17,7 @@ from ..primitives.memory import load_global, load_shared, store_global, store_sh
 from ..primitives.ptx import Value
 from ..primitives.registers import update_in_place
 from . import steps
-from .contract import BOX, ITEMSIZE, VECTOR, WARP_ROWS, Config, Sink
+from .params import BOX, ITEMSIZE, VECTOR, WARP_ROWS, Config, Sink
 from .steps import Cell
 
 HALF = WARP_ROWS // 2

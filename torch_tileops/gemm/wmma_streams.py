@@ -19,7 +19,7 @@ from ..primitives.convert import shift_down
 from ..primitives.hardware import VECTOR_BYTES, WARP
 from ..primitives.memory import load_shared, store_shared
 from ..primitives.ptx import Value, address_of
-from .contract import (
+from .params import (
     ITEMSIZE,
     VECTOR,
     Config,

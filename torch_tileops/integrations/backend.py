@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ..runtime import compat
 from ..runtime.modes import log
 
 MAX_REMEMBERED = 1000
@@ -30,7 +31,7 @@ class Backend:
     ) -> Callable[..., Any]:
         from . import inductor, rewriting
 
-        compiler = torch._TorchCompileInductorWrapper(mode, options, None)
+        compiler = compat.inductor_compiler(mode, options)
         inductor.prepare()
         for line in rewriting.rewrite(graph):
             log.info(line)
@@ -39,9 +40,7 @@ class Backend:
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""
-        from torch._inductor.cudagraph_trees import reset_cudagraph_trees
-
-        reset_cudagraph_trees()
+        compat.inductor("cudagraph_trees").reset_cudagraph_trees()
 
 
 backend = Backend()

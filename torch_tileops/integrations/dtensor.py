@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
-from torch.utils._pytree import tree_map, tree_map_only
 
 from ..elementwise import functions as elementwise
 from ..reductions import functions as reductions
+from ..runtime.compat import tree_map, tree_map_only
 from ..runtime.geometry import tensors_in
 from ..runtime.op import Op
 
@@ -63,7 +63,7 @@ GATHERING = (*NORMS, "nansum", "aminmax", "var_mean", "std_mean", "count_nonzero
 
 
 def run(op: Op, *values: Any) -> Any:
-    args = {formal.name: v for formal, v in zip(op.overload._schema.arguments, values, strict=True)}
+    args = {formal.name: v for formal, v in zip(op.formal_schema.arguments, values, strict=True)}
     placements = _placements(op, args)
     if placements is None and op.name in GATHERING:
         args = tree_map_only(DTensor, _replicated, args)

@@ -4,10 +4,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
 from torch.fx import Node
-from torch.utils._pytree import tree_leaves
 
+from ..runtime.compat import FakeTensor, tree_leaves
 from ..runtime.operands import HALVES
 
 UNFUSED = frozenset(

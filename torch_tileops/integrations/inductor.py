@@ -1,10 +1,11 @@
 """Readies Inductor for graphs that hold our ops."""
 
-from torch._inductor import config
-
+from ..runtime import compat
 from ..runtime.kernels import sources_fingerprint
 from . import lowering
 from .rewriting import FUNCTIONS
+
+config = compat.inductor("config")
 
 
 def prepare() -> None:

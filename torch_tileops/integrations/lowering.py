@@ -8,16 +8,18 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._inductor import decomposition, lowering
-from torch._inductor.virtualized import ops
 
-from ..elementwise.operations import FAST, fast_formulas
+from ..expr.operations import FAST, fast_formulas
+from ..runtime import compat
 from ..runtime.op import Op
 from ..runtime.registry import OPS
 
+decomposition, lowering = map(compat.inductor, ("decomposition", "lowering"))
+ops = compat.inductor("virtualized").ops
+
 
 def register_new_ops() -> None:
-    """`pointwise` functions and their gradients become ops as they are first called."""
+    """Fused functions and their gradients become ops as they are first called."""
     for op in list(OPS.values()):
         rule = partial(_precise_where_needed, op) if op.name in FAST else op.decomposition
         if rule and op.overload not in decomposition.decompositions:

@@ -13,6 +13,7 @@ import torch
 from ..gemm import recipes as products
 from ..reductions import functions as reductions
 from ..rowwise import norms, softmax
+from ..runtime import compat
 from ..runtime.geometry import Geometry, Target
 from ..runtime.op import Override, find_overload
 from ..runtime.plan import Decline, Plan
@@ -31,7 +32,7 @@ MIXED = Decline("the operands' dtypes differ, so ATen's own kernel decides what 
 def _serve(aten: str, like: str, planner: Callable[..., Answer] | None, *names: str) -> None:
     """`like` is the op of ours whose routes and counters it shares, and by default its planner."""
     op = OPS[like]
-    schema = str(find_overload(torch.ops.aten, aten)._schema).removeprefix("aten::")
+    schema = str(compat.schema_of(find_overload(torch.ops.aten, aten))).removeprefix("aten::")
     name = op.counted_as(())
     OVERRIDES[aten] = Override(
         schema,

@@ -10,7 +10,7 @@ from torch.fx import GraphModule, Node, map_arg
 from torch.nn import functional as F
 
 from .. import functions
-from ..gemm.contract import VECTOR
+from ..gemm.params import VECTOR
 from ..primitives.hardware import VECTOR_BYTES
 from ..runtime import dispatch, geometry, launcher
 from ..runtime.explanation import first_op

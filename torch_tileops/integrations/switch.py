@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import torch
 
-from ..runtime import launcher, registry
+from ..runtime import compat, launcher, registry
 
 Names = Iterable[str] | str | None
 
@@ -118,7 +118,7 @@ def _apply() -> None:
 
 def _has_atens_own_kernel(overload: str) -> bool:
     """Another library's could be withdrawn at any time, and leave ours nothing to decline to."""
-    kernels = torch._C._dispatch_dump(f"aten::{overload}")
+    kernels = compat.kernels_of(f"aten::{overload}")
     return not re.search(rf"^{launcher.backend}: registered at (?!\S*/Register)", kernels, re.M)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Collection
 
 from ..runtime.dims import join
 from ..runtime.geometry import Geometry
-from .contract import Axis
+from .params import Axis
 
 
 def split_axes(

@@ -11,7 +11,7 @@ from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from . import steps
-from .contract import COLUMN_CTAS, COLUMN_THREADS, VECTORS_IN_FLIGHT, Config, Params
+from .params import COLUMN_CTAS, COLUMN_THREADS, VECTORS_IN_FLIGHT, Config, Params
 from .traits import State, Trait
 
 PITCH = COLUMN_THREADS + 4

@@ -8,7 +8,7 @@ from ..primitives.hardware import MAX_THREADS
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program, pointer_to
 from . import steps
-from .contract import VECTORS_IN_FLIGHT, Config, MergeParams
+from .params import VECTORS_IN_FLIGHT, Config, MergeParams
 from .traits import State, pairwise
 
 

@@ -7,7 +7,7 @@ from ..primitives.arithmetic import select
 from ..primitives.hardware import MAX_THREADS
 from ..runtime.compiler import Program
 from . import steps
-from .contract import Config, Params
+from .params import Config, Params
 
 
 @cute.kernel

@@ -12,7 +12,7 @@ from ..primitives.hardware import CLUSTER_ARCH, MAX_CLUSTER, MAX_THREADS, WARP
 from ..primitives.sync import open_mailboxes
 from ..runtime.compiler import Program
 from . import steps, user_traits
-from .contract import Config, Params
+from .params import Config, Params
 from .traits import State, Trait, bytes_of
 
 __all__ = ["reduce_row_xcta", "reduce_row_xcta_2out"]

@@ -24,7 +24,7 @@ from ..runtime.plan import (
 )
 from . import tiling
 from .axes import in_memory_order, split_axes
-from .contract import (
+from .params import (
     MINOR_AXES,
     Axis,
     Config,

@@ -12,7 +12,7 @@ import torch
 from ..runtime.geometry import Geometry, Target
 from ..runtime.operands import FLOATS, widened
 from ..runtime.plan import Decline, Plan
-from .contract import Config
+from .params import Config
 from .planner import Reduction, plan_reduction
 
 Dims = Sequence[int] | int | None

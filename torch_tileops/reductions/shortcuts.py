@@ -13,7 +13,7 @@ from ..primitives.convert import extremum_of_pairs, from_words, to_words, unpack
 from ..primitives.memory import Words
 from ..primitives.ptx import Value, ValueType
 from ..primitives.sync import reduce_warp
-from .contract import Config
+from .params import Config
 from .traits import LogSumExpOps, MaxOps, MinOps, State, SumOps, Trait, pairwise
 
 HIGHEST = 2**31 - 1

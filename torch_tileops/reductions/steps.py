@@ -15,7 +15,7 @@ from ..primitives.ptx import Value
 from ..primitives.sync import exchange, follow_previous_kernel, send_to_cta
 from ..runtime.compiler import pointer_to
 from . import shortcuts, traits
-from .contract import MINOR_AXES, Axis, Config, Outer, Params, Sink, Source
+from .params import MINOR_AXES, Axis, Config, Outer, Params, Sink, Source
 from .traits import State, Trait
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..primitives.hardware import MAX_THREADS, WARP
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div, ceil_power_of_two, floor_power_of_two
-from .contract import COLUMN_CTAS, COLUMN_THREADS, VECTORS_IN_FLIGHT, Config
+from .params import COLUMN_CTAS, COLUMN_THREADS, VECTORS_IN_FLIGHT, Config
 
 BLOCK = 256
 """Within 2% of the best size on every route, unless the GPU is nearly idle."""

@@ -9,7 +9,7 @@ from ..primitives.hardware import VECTOR_BYTES
 from ..runtime import counters, geometry, kernels, launcher, wire
 from ..runtime.plan import KernelSpec, Plan
 from . import planner
-from .contract import Config
+from .params import Config
 from .recipes import ALL_DTYPES
 from .traits import Trait, bytes_of
 

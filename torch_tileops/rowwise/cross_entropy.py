@@ -6,6 +6,7 @@ largest logit, and the factor that turns `exp(logit - largest)` into a gradient.
 """
 
 import dataclasses
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -13,19 +14,33 @@ import torch
 from torch import Tensor
 
 from ..runtime.geometry import Geometry, Scalar, Target
-from ..runtime.op import Deferred, Gradient, Op
+from ..runtime.op import Gradient, Op
 from ..runtime.operands import FLOATS, float32_under_autocast
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
-from . import ROUTES, eager_losses
-from .call import RowCall
-from .common import eager_gradients, servable
-from .contract import COLUMN, TABLE
-from .eager_losses import REDUCTIONS, STATISTICS, class_dim, gradient_strides
-
-loss_totals = Deferred(__package__, "totals").loss_totals
+from . import ROUTES, library, references
+from .gradients import eager_gradients, servable
+from .problem import LibraryProblem
 
 DType = torch.dtype | None
+
+REDUCTIONS = ("none", "mean", "sum")
+STATISTICS = ("loss", "own", "peak", "scale")
+
+
+def class_dim(rank: int) -> int:
+    return 1 if rank > 1 else 0
+
+
+def _gradient_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Dense, with the classes innermost if they are so in the logits."""
+    order = list(range(len(shape)))
+    if len(shape) > 2 and strides[1] == 1:
+        order.append(order.pop(1))
+    result, stride = [0] * len(shape), 1
+    for dim in reversed(order):
+        result[dim], stride = stride, stride * shape[dim]
+    return tuple(result)
 
 
 def objection(
@@ -48,26 +63,24 @@ def objection(
 
 def _call(
     name: str,
-    formula: str,
     x: Geometry,
     target: Geometry,
     weight: Geometry | None,
     ignore_index: Scalar,
     smoothing: float,
     softcap: float | None,
-) -> RowCall:
+) -> LibraryProblem:
     """What the forward and the backward share."""
     dim = class_dim(len(x.shape))
-    call = RowCall(name, formula, x.shape, dim, dim + 1)
+    call = LibraryProblem(name, x.shape, dim, dim + 1)
     call.read("x", x)
     call.read_scalars("target", target.dtype, target.address, target.strides)
-    call.read_columns("weight", weight, COLUMN if smoothing else TABLE)
+    call.read_columns("weight", weight)
     call.number("ignore_index", ignore_index.as_int64, torch.int64)
     if smoothing:
         call.number("smoothing", smoothing)
     if softcap:
         call.number("softcap", softcap)
-        call.number("per_softcap", 1 / softcap)
     return call
 
 
@@ -89,9 +102,7 @@ def plan_forward(
     if decline := forward_objection(x, classes, weight, *options):
         return decline
     dtype = out_dtype or x.dtype
-    call = _call(
-        "cross_entropy", "CrossEntropy", x, classes, weight, ignore_index, smoothing, softcap
-    )
+    call = _call("cross_entropy", x, classes, weight, ignore_index, smoothing, softcap)
     loss = call.allocate(classes.shape if reduction == "none" else (), dtype)
     planes = call.allocate((len(STATISTICS), *classes.shape), torch.float32)
     total = call.allocate((), torch.float32) if reduction == "mean" else None
@@ -99,16 +110,10 @@ def plan_forward(
         call.skip()
     for i, statistic in enumerate(STATISTICS):
         call.write_statistic(statistic, planes + 4 * i * call.rows)
-    totals = []
-    if reduction == "none":
-        call.write_statistic("result", loss, dtype)
-    else:
-        call.write_statistic("result", 0)
-        # The first planes of the statistics are the states of a sum, or of a weighted mean.
-        outputs = [(loss, dtype), (total, torch.float32)] if total else [(loss, dtype)]
-        totals = loss_totals(target.gpu, outputs, planes, call.rows, call.allocate)
-    plan = call.plan(target, results, folds_columns=True)
-    return plan if isinstance(plan, Decline) else plan._replace(launches=(*plan.launches, *totals))
+    call.write_statistic(reduction, loss, dtype)
+    if total:
+        call.write_statistic("total", total)
+    return call.plan(target, library.cross_entropy, results)
 
 
 def forward_objection(x: Any, target: Any, weight: Any, *options: Any) -> Decline | None:
@@ -144,7 +149,7 @@ def plan_backward(
     if not fits or statistics.dtype != torch.float32 or grad.dtype not in FLOATS:
         return Decline("the gradient or the statistics are not those of this loss")
     name, weight = "cross_entropy_backward", weight if smoothing else None
-    call = _call(name, "CrossEntropyBackward", x, classes, weight, ignore_index, smoothing, softcap)
+    call = _call(name, x, classes, weight, ignore_index, smoothing, softcap)
     call.read_scalars("grad", grad.dtype, grad.address, grad.strides)
     for i, statistic in list(enumerate(STATISTICS))[1:]:
         address = statistics.address + 4 * i * statistics.strides[0]
@@ -154,8 +159,39 @@ def plan_backward(
     if in_place:
         call.overwrite("dx", x)
     else:
-        call.write("dx", x.dtype, gradient_strides(x.shape, x.strides))
-    return call.plan(target, len(call.buffers), reduces=False)
+        call.write("dx", x.dtype, _gradient_strides(x.shape, x.strides))
+    return call.plan(target, library.cross_entropy_backward, len(call.buffers))
+
+
+def _eager_forward(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Any:
+    _, ignore_index, _, reduction, smoothing, softcap, _ = options
+    loss = references.cross_entropy(x, target, weight, *options)
+    rows = x.movedim(class_dim(x.dim()), -1), target.unsqueeze(-1)
+    found = library.cross_entropy(*rows, ignore_index, weight, smoothing or None, softcap)
+    statistics = torch.stack([found[name].squeeze(-1) for name in STATISTICS]).contiguous()
+    return loss, statistics, found["total"] if reduction == "mean" else None
+
+
+def _fake_forward(x: Tensor, target: Tensor, *args: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    *_, reduction, _, _, out_dtype = args
+    return (
+        x.new_empty(target.shape if reduction == "none" else (), dtype=out_dtype or x.dtype),
+        x.new_empty((len(STATISTICS), *target.shape), dtype=torch.float32),
+        x.new_empty((), dtype=torch.float32) if reduction == "mean" else None,
+    )
+
+
+def _eager_backward(x: Tensor, grad: Tensor, target: Tensor, *args: Any) -> Tensor:
+    (weight, statistics, total, ignore_index, smoothing, softcap), dim = args, class_dim(x.dim())
+    rows = x.movedim(dim, -1), target.unsqueeze(-1), ignore_index, grad.unsqueeze(-1)
+    options = weight, smoothing or None, softcap, total
+    dx = library.cross_entropy_backward(*rows, *statistics[1:].unsqueeze(-1), *options)["dx"]
+    strides = _gradient_strides(x.shape, x.stride())
+    return dx.new_empty_strided(x.shape, strides, dtype=x.dtype).copy_(dx.movedim(-1, dim))
+
+
+def _eager_backward_in_place(x: Tensor, *args: Any) -> None:
+    x.copy_(_eager_backward(x, *args))
 
 
 _ARGUMENTS = (
@@ -172,8 +208,8 @@ _declare = partial(Op, routes=ROUTES, run_time=("ignore_index",), part_of="cross
 forward = _declare(
     f"_cross_entropy_forward({_ARGUMENTS}) -> (Tensor, Tensor, Tensor)",
     partial(plan_forward, 3),
-    reference=eager_losses.forward,
-    fake=eager_losses.forward_fake,
+    reference=_eager_forward,
+    fake=_fake_forward,
 )
 define(forward)
 of_chunk = define(
@@ -183,15 +219,15 @@ backward = define(
     _declare(
         f"_cross_entropy_backward(Tensor input, {_BACKWARD_ARGUMENTS}) -> Tensor",
         partial(plan_backward, False),
-        reference=eager_losses.backward,
-        fake=lambda x, *_: eager_losses.empty_gradient(x),
+        reference=_eager_backward,
+        fake=lambda x, *_: x.new_empty_strided(x.shape, _gradient_strides(x.shape, x.stride())),
     )
 )
 backward_in_place = define(
     _declare(
         f"_cross_entropy_backward_(Tensor(a!) input, {_BACKWARD_ARGUMENTS}) -> ()",
         partial(plan_backward, True),
-        reference=eager_losses.backward_in_place,
+        reference=_eager_backward_in_place,
         part_of="linear_cross_entropy",
     )
 )
@@ -206,7 +242,7 @@ def _backward(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     x, target, weight, statistics, total = ctx.saved_tensors
     if torch.is_grad_enabled():
         return eager_gradients(
-            lambda x: eager_losses.cross_entropy(x, target, weight, *ctx.options), [x], [grad]
+            lambda x: references.cross_entropy(x, target, weight, *ctx.options), [x], [grad]
         )
     _, ignore_index, _, _, smoothing, softcap, _ = ctx.options
     options = ignore_index, smoothing, softcap
@@ -222,7 +258,7 @@ define(
     _declare(
         f"cross_entropy({_ARGUMENTS}) -> Tensor",
         partial(plan_forward, 1),
-        reference=eager_losses.cross_entropy,
+        reference=references.cross_entropy,
         gradient=Gradient(_save, _backward, forward.call, _applies),
         autocast=float32_under_autocast,
     )

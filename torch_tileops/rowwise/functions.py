@@ -4,19 +4,17 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import _reduction
 
+from ..runtime.compat import legacy_reduction
 from . import ops as ops
 
 __all__ = [
     "add_rms_norm",
     "cross_entropy",
     "layer_norm",
-    "linear_cross_entropy",
     "log_softmax",
     "quantize_rowwise",
     "rms_norm",
-    "rope",
     "softmax",
 ]
 
@@ -92,40 +90,9 @@ def cross_entropy(
 ) -> Tensor:
     """`F.cross_entropy` of `softcap * tanh(input / softcap)`, with a loss of `out_dtype`."""
     if size_average is not None or reduce is not None:
-        reduction = _reduction.legacy_get_string(size_average, reduce)
+        reduction = legacy_reduction(size_average, reduce)
     options = None, ignore_index, None, reduction, label_smoothing, softcap, out_dtype
     return _ops.cross_entropy.default(input, target, weight, *options)
-
-
-def linear_cross_entropy(
-    input: Tensor,
-    linear_weight: Tensor,
-    target: Tensor,
-    *,
-    linear_bias: Tensor | None = None,
-    weight: Tensor | None = None,
-    reduction: str = "mean",
-    ignore_index: int | None = None,
-    label_smoothing: float = 0.0,
-    options: object = None,
-    softcap: float | None = None,
-    out_dtype: DType = None,
-) -> Tensor:
-    """`cross_entropy` of `F.linear(input, linear_weight, linear_bias)`, in chunks of tokens.
-
-    PyTorch's `options` say how to chunk. They are accepted, and have no effect.
-    """
-    loss = weight, reduction, ignore_index, label_smoothing, softcap, out_dtype
-    return _ops.linear_cross_entropy.default(input, linear_weight, target, linear_bias, *loss)
-
-
-def rope(q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-    """`x * cos + rotate_half(x) * sin` for `q` and `k` of shape (batch, heads, tokens, width).
-
-    The tables are (batch or 1, tokens, rotary width) or (tokens, rotary width). Columns past the
-    rotary width are copied. The results have the dtypes of `q` and `k`.
-    """
-    return _ops.rope.default(q, k, cos, sin)
 
 
 def quantize_rowwise(input: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

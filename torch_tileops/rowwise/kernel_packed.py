@@ -15,6 +15,7 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, Int64, cute
 
+from ..expr.stages import rounds_of
 from ..primitives.arithmetic import divide_unsigned, minimum, select
 from ..primitives.async_copy import commit_vectors, copy_vector, wait_for_vectors
 from ..primitives.control import repeat, replace_if, when
@@ -23,13 +24,17 @@ from ..primitives.memory import load_global, load_shared, store_global, store_sh
 from ..primitives.ptx import Value, address_of
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
-from . import formulas, steps, team_sums
+from . import column_sums
+from .column_sums import Sums
 from .combining import Combiner
-from .contract import (
+from .compute import Row
+from .folding import HeldSingly, Round
+from .params import (
     COLUMN,
     INPUT,
     OUTPUT,
     PACKED_THREADS,
+    STATISTIC,
     SUM,
     WITH_VECTORS,
     Config,
@@ -37,8 +42,7 @@ from .contract import (
     PackedParams,
     packed_ctas,
 )
-from .share import Cursor, Cursors, ElementShare, Piece, load, store
-from .team_sums import Sums
+from .pieces import Cursor, Cursors, Piece, load, load_scalars, param_types, store
 
 
 @cute.kernel
@@ -90,15 +94,14 @@ class Stretch:
 class Thread:
     def __init__(self, p: PackedParams, config: Config) -> None:
         self.p, self.config = p, config
-        self.formula = getattr(formulas, config.formula)(config)
+        self.rounds = [Round(config, folds) for folds in rounds_of(config.formula)]
         self.views = dict(zip(config.operands, p.views, strict=True))
         lanes = p.layout.lanes
         self.group, self.lane = divide_unsigned(cute.arch.thread_idx()[0], lanes)
         columns = [self.lane + i * lanes for i in range(config.pieces)]
         self.pieces = [Piece(column, 1, column < p.width) for column in columns]
         smem = cutlass.memory.SmemAllocator()
-        if self.formula.trait:
-            self.combiner = Combiner(self.formula.trait, p, smem, self.lane, has_clusters=False)
+        self.combiner = Combiner(self.rounds, p, smem, self.lane, has_clusters=False)
         # The launch's own shared memory follows the last allocation.
         self.base = address_of(smem.allocate_array(Int64, 2, byte_alignment=16).raw_ptr())
         self.areas = dict(zip(config.named(*WITH_VECTORS), p.areas, strict=True))
@@ -121,13 +124,15 @@ class Thread:
         last = (divide_unsigned(p.rows - 1, p.layout.span)[0] - team) * p.layout.span
         follow_previous_kernel(arch)
         self.fetch(last, Int32(0), INPUT, COLUMN)
-        start = last, Int32(0), team_sums.zeros(self.config, self.pieces)
+        start = last, Int32(0), column_sums.zeros(self.config, self.pieces)
         sums = repeat(lambda carried: carried[0] >= 0, start, step)[2]
         outputs = [
             self.views[o].address + 4 * Int64(team) * p.width for o in self.config.named(SUM)
         ]
         tables = self.base + p.tables
-        team_sums.store(sums, self.pieces, self.group, p.layout, Int32(0), p.width, tables, outputs)
+        column_sums.store(
+            sums, self.pieces, self.group, p.layout, Int32(0), p.width, tables, outputs
+        )
 
     def stretch(self, operand: Operand, first: Value, side: Value) -> Stretch:
         """Of the run that starts at row `first`, in the first or the second half of its area."""
@@ -155,12 +160,12 @@ class Thread:
                     address += slot * (p.width * operand.dtype.itemsize) if strides else 0
                 elif strides:
                     address += Int64(first + slot) * strides[0]
-                cursors[operand.name] = Cursor(operand, address, step)
+                cursors[operand] = Cursor(operand, address, step)
             return first + slot, cursors
 
         def scalars_of(slot: Value) -> Any:
             row, cursors = locate(slot)
-            return steps.load_scalars(config, cursors, (row < p.rows) & (slot < p.layout.span))
+            return load_scalars(config, cursors, (row < p.rows) & (slot < p.layout.span))
 
         def step(carried: Any) -> Any:
             slot, turn, scalars, sums = carried
@@ -172,38 +177,48 @@ class Thread:
         wait_for_vectors(pending)
         cute.arch.sync_threads()
         sums = repeat(lambda c: c[1] * p.layout.groups < p.layout.span, start, step)[3]
-        if config.named(OUTPUT):
+        if config.maps:  # The next run is then fetched over this one, or the outputs are flushed.
             cute.arch.sync_threads()
         for operand in config.named(OUTPUT):
             stretches[operand].flush()
         return sums
 
-    def take(self, row: Value, cursors: Cursors, scalars: Any, sums: Sums, turn: Value) -> Sums:
+    def take(self, number: Value, cursors: Cursors, scalars: Any, sums: Sums, turn: Value) -> Sums:
         """One row. Past the last one, a group works on whatever its area holds, and keeps none."""
-        config, formula, exists = self.config, self.formula, row < self.p.rows
-        held = {
-            o.name: [load(cursors[o.name], piece._replace(present=None)) for piece in self.pieces]
+        config, exists = self.config, number < self.p.rows
+        words = {
+            o: [load(cursors[o], piece._replace(present=None)) for piece in self.pieces]
             for o in config.named(INPUT, COLUMN)
         }
-        share = partial(ElementShare, config, self.pieces, held, self.p.layout.lanes)
-        values = steps.known_of_row(config, self.p, cursors, scalars)
-        state = self.combiner.combine(formula.fold(share(values)), turn) if formula.trait else ()
-        values |= formula.finish(values, state)
-        when(exists & (self.lane == 0), lambda: steps.store_statistics(config, row, values))
+        held = HeldSingly(self.pieces, words, self.p.layout.lanes)
+        row = Row(config, self.p, cursors, scalars, exists)
+        for k, own in enumerate(self.rounds):
+            row.prepare(own.operands)
+            row = row.knowing(own.results(self.combiner.combine(k, own.fold(row, held), turn)))
+        outputs = config.named(OUTPUT)
+        targets = [operand.value for operand in outputs + config.named(SUM)]
+        row.prepare(targets)
+        if config.named(STATISTIC):
+            when(exists & (self.lane == 0), partial(row.store_statistics, number))
 
         def apply(sums: Sums) -> Sums:
-            results = [formula.apply(*share(values).elements(i)) for i in range(config.pieces)]
-            for piece, result in zip(self.pieces, results, strict=True):
-                for output in config.named(OUTPUT):
-                    store(cursors[output.name], piece, [result[output.name]])
-            return [team_sums.added(config, own, [results[i]]) for i, own in enumerate(sums)]
+            results = [
+                row.on_piece(targets, piece, lambda o, i=i: words[o][i])  # type: ignore[misc]
+                for i, piece in enumerate(self.pieces)
+            ]
+            for piece, own in zip(self.pieces, results, strict=True):
+                for output, result in zip(outputs, own, strict=False):
+                    store(cursors[output], piece, result.words(1))
+            return [
+                column_sums.added(own, results[i][len(outputs) :]) for i, own in enumerate(sums)
+            ]
 
-        return replace_if(exists, sums, apply) if config.named(OUTPUT) else sums
+        return replace_if(exists, sums, apply) if config.maps else sums
 
 
 def program(config: Config, arch: int) -> Program:
     areas = tuple((Int32(0), Int32(0)) for _ in config.named(*WITH_VECTORS))
-    common = steps.param_types(config)
+    common = param_types(config)
     params = PackedParams(**common, areas=areas, tables=Int32(0))
     ctas = packed_ctas(bool(config.named(SUM)))
     return Program(packed_kernel, params, (config, arch), PACKED_THREADS, ctas)

@@ -10,14 +10,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..runtime.compat import autocast_covers
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Gradient, Op
 from ..runtime.operands import FLOATS, autocasts
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
-from . import ROUTES, eager_norms
-from .call import RowCall
-from .common import eager_gradients, servable
+from . import ROUTES, library, references
+from .gradients import eager_gradients, servable
+from .problem import LibraryProblem
 
 DType = torch.dtype | None
 Shape = Sequence[int]
@@ -49,9 +50,9 @@ def plan_forward(
         return Decline("the rows are empty")
     if out_dtype is not None and out_dtype not in FLOATS:
         return Decline(f"out_dtype is {out_dtype}, not float16, bfloat16 or float32")
-    if name == "rms_norm" and eager_norms.is_channels_last(x.strides):
+    if name == "rms_norm" and references.is_channels_last(x.strides):
         return Decline("the input is channels-last, a layout that eager keeps")
-    call = RowCall(name, "LayerNorm" if centred else "RmsNorm", x.shape, first, rank)
+    call = LibraryProblem(name, x.shape, first, rank)
     call.number("eps", eps.as_float64 if eps else DEFAULT_EPS_BITS, torch.float64)
     call.read("x", x)
     call.read("residual", residual)
@@ -64,7 +65,7 @@ def plan_forward(
     per_row = x.shape[:first] + (1,) * len(shape)
     for statistic in ("mean", "rstd")[not centred :]:
         call.write_statistic(statistic, call.allocate(per_row, torch.float32) if statistics else 0)
-    return call.plan(target, len(call.buffers))
+    return call.plan(target, library.layer_norm if centred else library.rms_norm, len(call.buffers))
 
 
 def plan_backward(
@@ -84,7 +85,7 @@ def plan_backward(
     name = "layer_norm_backward" if mean else "rms_norm_backward"
     if not 0 < row_dims <= rank:
         return BAD_SHAPE
-    call = RowCall(name, "NormBackward", x.shape, rank - row_dims, rank)
+    call = LibraryProblem(name, x.shape, rank - row_dims, rank)
     call.read("dy", dy)
     call.read("x", x)
     call.read("dsum", dsum)
@@ -104,10 +105,10 @@ def plan_backward(
     call.write("dx", x.dtype)
     call.sum_columns("dweight", dweight_dtype)
     call.sum_columns("dbias", dbias_dtype)
-    return call.plan(target, 3, folds_columns=True)
+    return call.plan(target, library.norm_backward, 3)
 
 
-def _read_weight(call: RowCall, weight: Geometry | None, offset: float) -> None:
+def _read_weight(call: LibraryProblem, weight: Geometry | None, offset: float) -> None:
     call.read_columns("weight", weight)
     if weight and offset:
         call.number("weight_offset", offset)
@@ -135,6 +136,36 @@ def _plan_layer(statistics: bool, target: Target, x: Geometry, *args: Any) -> Pl
     )
 
 
+def _eager_forward(name: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
+    results = getattr(references, name)(x, *args)
+    if name == "add_rms_norm":
+        x, dims, eps = results[1], 1, args[2]
+    else:
+        results, dims, eps = (results,), len(args[0]), args[3 if name == "layer_norm" else 2]
+    function = library.layer_norm if name == "layer_norm" else library.rms_norm
+    found = function(
+        x.float().flatten(-dims), torch.finfo(torch.float32).eps if eps is None else eps
+    )
+    statistics = [found[key] for key in ("mean", "rstd") if key in found]
+    return *results, *[y.reshape(*x.shape[:-dims], *[1] * dims).contiguous() for y in statistics]
+
+
+def _eager_backward(dy: Tensor, x: Tensor, dims: int, *args: Any) -> tuple[Tensor | None, ...]:
+    mean, rstd, weight, offset, dsum, *dtypes = args
+    given = dy, x, rstd, mean, weight, dsum
+    operands = [
+        y if y is None else y.reshape(*y.shape[:-dims], y.shape[-dims:].numel()) for y in given
+    ]
+    found = library.norm_backward(*operands[:5], offset or None, operands[5])
+
+    def summed(terms: Tensor, dtype: DType) -> Tensor | None:
+        total = terms.sum_to_size(terms.shape[-1:]) if dtype else None
+        return None if total is None else total.reshape(x.shape[-dims:]).to(dtype).contiguous()
+
+    dx = found["dx"].reshape(x.shape).to(x.dtype).contiguous()
+    return dx, *map(summed, (found["dweight"], found["dbias"]), dtypes)
+
+
 def _declare(
     name: str,
     arguments: str,
@@ -150,14 +181,14 @@ def _declare(
         return f"{name}({arguments}) -> ({', '.join(['Tensor'] * count)})"
 
     def under_autocast(x: Tensor, *args: Any) -> tuple[Any, ...]:
-        widens = args[-1] is None and autocasts(x) and _autocast_widens(namesake)
+        widens = args[-1] is None and autocasts(x) and autocast_covers(namesake)
         return x, *args[:-1], torch.float32 if widens else args[-1]
 
     forward = Op(
         schema(f"_{name}_forward", results + statistics),
         partial(planner, True),
         ROUTES,
-        reference=getattr(eager_norms, f"{name}_forward"),
+        reference=partial(_eager_forward, name),
         run_time=("eps",),
         part_of=name,
     )
@@ -166,17 +197,12 @@ def _declare(
         schema(name, results),
         partial(planner, False),
         ROUTES,
-        reference=getattr(eager_norms, name),
+        reference=getattr(references, name),
         gradient=gradient._replace(forward=forward.call, applies=_all_served),
         run_time=("eps",),
         autocast=under_autocast,
     )
     define(public)
-
-
-def _autocast_widens(name: str) -> bool:
-    """Which ops autocast runs in float32 depends on the release of PyTorch."""
-    return torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA")
 
 
 def _all_served(*args: Any) -> bool:
@@ -191,7 +217,7 @@ _backward = define(
         "ScalarType? bias_dtype, str op='rms_norm') -> (Tensor, Tensor, Tensor)",
         lambda target, *args: plan_backward(target, *args[:-1]),
         ROUTES,
-        reference=lambda *args: eager_norms.backward(*args[:-1]),
+        reference=lambda *args: _eager_backward(*args[:-1]),
         part_of=lambda *args: args[-1],
     )
 )
@@ -207,10 +233,8 @@ def _gradients(
 
         def again(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> tuple[Tensor, Tensor]:
             if mean is None:
-                return eager_norms.rms_norm(
-                    x, shape, weight, ctx.eps, bias, ctx.offset, dy.dtype
-                ), x
-            return eager_norms.layer_norm(x, shape, weight, bias, ctx.eps, False, dy.dtype), x
+                return references.rms_norm(x, shape, weight, ctx.eps, bias, ctx.offset, dy.dtype), x
+            return references.layer_norm(x, shape, weight, bias, ctx.eps, False, dy.dtype), x
 
         return eager_gradients(again, (x, weight, bias), (dy, dsum))
     return _backward(

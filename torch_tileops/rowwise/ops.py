@@ -1,5 +1,5 @@
 """Importing this declares the row ops as `torch.ops.tileops.*`."""
 
-from . import cross_entropy, linear_cross_entropy, norms, quantize, rope, softmax
+from . import cross_entropy, norms, quantize, softmax
 
-__all__ = ["cross_entropy", "linear_cross_entropy", "norms", "quantize", "rope", "softmax"]
+__all__ = ["cross_entropy", "norms", "quantize", "softmax"]

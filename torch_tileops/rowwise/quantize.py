@@ -9,10 +9,8 @@ from ..runtime.op import Op
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
 from . import ROUTES
-from .call import RowCall
-
-LIMITS = {torch.float8_e4m3fn: 448.0, torch.float8_e5m2: 57344.0, torch.int8: 127.0}
-"""What a row's largest magnitude becomes."""
+from .library import LIMITS, QUANTIZE
+from .problem import LibraryProblem
 
 
 def _plan(target: Target, x: Geometry, dtype: torch.dtype) -> Plan | Decline:
@@ -20,12 +18,11 @@ def _plan(target: Target, x: Geometry, dtype: torch.dtype) -> Plan | Decline:
         return Decline("the dtype is not fp8 or int8, or a row has no elements")
     if dtype.is_floating_point and target.gpu.arch < FP8_ARCH:
         return Decline(f"fp8 conversions need sm_{FP8_ARCH} or later")
-    call = RowCall("quantize_rowwise", "Quantize", x.shape, len(x.shape) - 1, len(x.shape))
-    call.number("per_limit", 1 / LIMITS[dtype])
+    call = LibraryProblem("quantize_rowwise", x.shape, len(x.shape) - 1, len(x.shape))
     call.read("x", x)
     call.write("y", dtype)
     call.write_statistic("scale", call.allocate((*x.shape[:-1], 1), torch.float32))
-    return call.plan(target, 2)
+    return call.plan(target, QUANTIZE[dtype], 2)
 
 
 def _eager(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
@@ -33,11 +30,11 @@ def _eager(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         raise ValueError(f"dtype must be one of {', '.join(map(str, LIMITS))}, but got {dtype}")
     if not x.is_floating_point() or x.dim() == 0:
         raise ValueError(f"the input must be rows of floats, but is {x.dtype} {list(x.shape)}")
-    x, limit = x.detach().float().contiguous(), LIMITS[dtype]
-    largest = x.abs().amax(-1, keepdim=True) if x.shape[-1] else x.sum(-1, keepdim=True)
-    scale = (largest * (1 / limit)).clamp(min=torch.finfo(torch.float32).smallest_normal)
-    values = (x / scale).clamp(-limit, limit)
-    return (values if dtype.is_floating_point else values.nan_to_num().round()).to(dtype), scale
+    x = x.detach().float().contiguous()
+    if not x.shape[-1]:
+        return x.to(dtype), QUANTIZE[dtype](x.sum(-1, keepdim=True))["scale"]
+    results = QUANTIZE[dtype](x)
+    return results["y"], results["scale"]
 
 
 define(

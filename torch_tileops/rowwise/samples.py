@@ -9,8 +9,8 @@ from torch import Tensor, float32
 
 from ..runtime.operands import FLOATS
 from . import functions
-from .eager_losses import STATISTICS
-from .quantize import LIMITS
+from .cross_entropy import STATISTICS
+from .library import LIMITS
 
 DTYPES = FLOATS
 WIDTHS = (3, 7, 8, 13, 49, 97, 197, 384, 385, 1536, 1537, 2**15, 2**15 + 1)
@@ -34,7 +34,7 @@ def calls(make: Make, dtype: torch.dtype) -> Calls:
         yield from _loss_options(make, x)
     for rotary, table_dtype in itertools.product((16, 8, 4, 2), {dtype, float32}):
         q, table = make(2, 4, 8, 128), make(8, rotary, dtype=table_dtype)
-        for rope in (functions.rope, _ops._rope_backward):
+        for rope in (_ops.rope, _ops._rope_backward):
             yield partial(rope, q, q, table, table)
 
 

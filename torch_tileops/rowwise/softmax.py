@@ -11,21 +11,19 @@ from ..runtime.op import Gradient, Op
 from ..runtime.operands import float32_under_autocast
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
-from . import ROUTES
-from .call import RowCall
-from .common import servable
-
-FORMULAS = {"softmax": "Softmax", "log_softmax": "LogSoftmax"}
+from . import ROUTES, library
+from .gradients import servable
+from .problem import LibraryProblem
 
 
-def _along(target: Target, name: str, formula: str, x: Geometry, dim: int) -> RowCall | Decline:
+def _along(target: Target, name: str, x: Geometry, dim: int) -> LibraryProblem | Decline:
     rank = len(x.shape) or 1
     if not -rank <= dim < rank:
         return Decline("the dimension is out of range")
     dim %= rank
     if not target.force and max(x.shape[dim + 1 :], default=1) > 1:
         return Decline("eager is faster along any dimension but the last")
-    return RowCall(name, formula, x.shape, dim, dim + 1)
+    return LibraryProblem(name, x.shape, dim, dim + 1)
 
 
 def plan_forward(
@@ -33,12 +31,12 @@ def plan_forward(
 ) -> Plan | Decline:
     if dtype not in (None, x.dtype, torch.float32):
         return Decline(f"the result is {dtype}, and the kernels give the input's dtype or float32")
-    call = _along(target, name, FORMULAS[name], x, dim)
+    call = _along(target, name, x, dim)
     if isinstance(call, Decline):
         return call
     call.read("x", x)
     call.write("y", dtype or x.dtype)
-    return call.plan(target, 1)
+    return call.plan(target, getattr(library, name), 1)
 
 
 def plan_backward(
@@ -46,18 +44,19 @@ def plan_backward(
 ) -> Plan | Decline:
     if input_dtype != y.dtype and input_dtype not in (torch.float16, torch.bfloat16):
         return Decline(f"the input was {input_dtype}, which is wider than the result")
-    call = _along(target, f"{name}_backward", f"{FORMULAS[name]}Backward", y, dim)
+    call = _along(target, f"{name}_backward", y, dim)
     if isinstance(call, Decline):
         return call
     call.read("dy", dy)
     call.read("y", y)
     call.write("dx", input_dtype)
-    return call.plan(target, 1)
+    return call.plan(target, getattr(library, f"{name}_backward"), 1)
 
 
 def _eager_backward(name: str, dy: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:
-    dx = getattr(torch, f"_{name}_backward_data")(dy, y, dim, y.dtype)
-    return dx.to(input_dtype).contiguous()
+    rows = [x.movedim(dim, -1) if x.dim() else x[None] for x in (dy, y)]
+    dx = getattr(library, f"{name}_backward")(*rows)["dx"].to(input_dtype)
+    return (dx.movedim(-1, dim) if y.dim() else dx[0]).contiguous()
 
 
 def _save(ctx: Any, results: tuple[Tensor], x: Tensor, dim: int, _: Any) -> None:
@@ -70,7 +69,7 @@ def _backward(name: str, op: Any, ctx: Any, dy: Tensor) -> tuple[Tensor]:
     return (run(servable(dy), ctx.saved_tensors[0], ctx.dim, ctx.dtype),)
 
 
-for name in FORMULAS:
+for name in ("softmax", "log_softmax"):
     backward = define(
         Op(
             f"_{name}_backward(Tensor grad_output, Tensor output, int dim, ScalarType input_dtype)"

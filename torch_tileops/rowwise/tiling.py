@@ -1,11 +1,12 @@
 """How rows are dealt to threads, CTAs and clusters. The measurements are from an H100."""
 
+from functools import partial
 from typing import NamedTuple
 
 from ..primitives.hardware import MAX_THREADS, WARP
 from ..runtime.geometry import Gpu
 from ..runtime.plan import Decline, ceil_div, ceil_power_of_two
-from .contract import PACKED_THREADS, Layout, loop_threads, packed_ctas
+from .params import PACKED_THREADS, Layout, loop_threads, packed_ctas
 
 TILES = (2, 4, 8)
 """Vectors per thread. With one, indexing costs 10% or more. Column sums may also take three."""
@@ -31,14 +32,15 @@ PACKED_TILES = (4, 8, 12, 16)
 """Elements per thread. With at most 8, rows of 10 or 77 take a sixth longer."""
 RUN_BYTES, LOOP_RUN_BYTES = 128, 64
 """Of a run, per thread. Where columns are summed two runs are in flight, and more costs 20%."""
-COMBINER_BYTES = 2048
-"""More than the shared memory that a CTA takes for its warps' states, and the driver for itself."""
+WAVES, WAVE_COST = (1, 2, 3, 4), 0.1
+"""Of CTAs that sum columns. Starting and ending a wave takes about this share of the whole work."""
 
 TOO_LONG_TO_PACK = Decline("a row is too long for the route 'packed'")
 
 
 class Work(NamedTuple):
     rows: int
+    segments: int
     vectors: int
     """In a row, at most."""
     vector: int
@@ -47,7 +49,8 @@ class Work(NamedTuple):
     tiles: tuple[int, ...]
     """Those whose operands fit a thread's registers."""
     reduces: bool
-    maps: bool
+    rereads: bool
+    """A row is needed again after its first round."""
     sums_columns: bool
     is_strided: bool
     """A row's elements lie apart, as along a middle dimension."""
@@ -74,7 +77,13 @@ def choose(gpu: Gpu, work: Work, route: str | None) -> Tiling | Decline:
     capacity = work.capacity(work.tiles[-1])
     # Small problems are bound by latency, which more threads with fewer loads each shorten.
     is_small = work.rows * work.vectors <= 2 * gpu.threads
-    if route is None and work.is_strided and not work.reduces and work.rows >= BLOCK:
+    if (
+        route is None
+        and work.is_strided
+        and not work.reduces
+        and work.rows >= BLOCK
+        and not work.sums_columns
+    ):
         # Neighbouring threads take neighbouring rows, which are what is adjacent in memory.
         tile = work.tiles[-1]
         layout = Layout(1, BLOCK, tile, ceil_div(work.vectors, tile), ceil_div(work.rows, BLOCK))
@@ -84,7 +93,7 @@ def choose(gpu: Gpu, work: Work, route: str | None) -> Tiling | Decline:
         if work.vectors > capacity:
             return Decline("a row is too long for one CTA; name the route 'split'")
         is_short = work.vectors <= ROOMY_THREADS * TILES[0]
-        wanted = TILES[0] if is_small and is_short and work.reduces and work.maps else USUAL_TILE
+        wanted = TILES[0] if is_small and is_short and work.reduces and work.rereads else USUAL_TILE
         return _deal(gpu, work, route, work.tile(wanted), 1)
 
     tile = work.tile(USUAL_TILE if is_small or not work.reduces else TILES[-1])
@@ -95,7 +104,7 @@ def choose(gpu: Gpu, work: Work, route: str | None) -> Tiling | Decline:
         splits = ceil_power_of_two(ceil_div(work.vectors, per_cta))
         return _deal(gpu, work, route, tile, min(max(splits, 2), gpu.max_cluster))
     splits = max(ceil_div(work.vectors, SPLIT_THREADS * tile), 2)
-    if work.reduces and splits > MAX_PARTS:
+    if work.reduces and work.rereads and splits > MAX_PARTS:
         return Decline(f"a row has over {MAX_PARTS * SPLIT_THREADS * tile * work.vector} columns")
     return _deal(gpu, work, route, tile, splits)
 
@@ -105,8 +114,8 @@ def _best_route(gpu: Gpu, work: Work, capacity: int, is_small: bool) -> str:
     threads = SPLIT_THREADS if has_few_rows or not work.reduces else ROOMY_THREADS
     if work.vectors <= (capacity if work.sums_columns else threads * usual):
         return "resident"
-    # Without an output to map, the split route too reads a row once, and no CTA waits.
-    if not work.reduces or not (work.maps or is_small):
+    # With a single pass, the split route too reads a row once, and no CTA waits.
+    if not work.reduces or not (work.rereads or is_small):
         return "split"
     if gpu.max_cluster == 1:
         return "resident" if work.vectors <= capacity and not has_few_rows else "split"
@@ -130,7 +139,7 @@ def _deal(gpu: Gpu, work: Work, route: str, tile: int, splits: int) -> Tiling:
         few, more = (loop_threads(tile) // lanes_for(tile) for tile in (small, large))
         is_underfilled = few * span <= LOOP_FILL * work.capacity(small)
         tile = large if is_underfilled and more > few and work.rows > few * gpu.sms else small
-    elif span > (ROOMY_THREADS if work.maps else SPLIT_THREADS) * tile:
+    elif span > (ROOMY_THREADS if work.rereads else SPLIT_THREADS) * tile:
         tile = work.tiles[-1]
     lanes = lanes_for(tile)
     pieces = tile if work.sums_columns else next(t for t in work.tiles if t * lanes >= span)
@@ -149,11 +158,11 @@ def whole_lanes(lanes: int) -> int:
 
 
 def arrange(gpu: Gpu, work: Work, lanes: int, block: int, span: int, splits: int) -> Layout:
-    groups = 1
+    groups, segment = 1, work.rows // work.segments
     if splits == 1:
         per_warp = max(WARP // lanes, 1)
-        groups = max(min(block // lanes, work.rows // gpu.sms) // per_warp, 1) * per_warp
-    teams = ceil_div(work.rows, groups)
+        groups = max(min(block // lanes, work.rows // gpu.sms, segment) // per_warp, 1) * per_warp
+    teams = ceil_div(segment, groups)
     if work.sums_columns:
         # All teams should run at once, and a cluster of more than two cannot use every SM.
         sms = gpu.sms if splits <= 2 else gpu.sms * 7 // 8
@@ -161,8 +170,20 @@ def arrange(gpu: Gpu, work: Work, lanes: int, block: int, span: int, splits: int
         # A group's rows are `teams * groups` apart, and must share an alignment.
         period = work.vector if work.edges else 1
         multiple = period // min(groups & -groups, period)
-        teams = min(teams, max(resident // multiple, 1) * multiple)
+        # Segments may leave much of one wave idle, and less of several.
+        choices = [max(w * resident // (work.segments * multiple), 1) * multiple for w in WAVES]
+        teams = min(teams, min(choices, key=partial(_time, work.segments, max(resident, 1))))
     return Layout(lanes, groups, span, splits, teams)
+
+
+def _time(segments: int, resident: int, teams: int) -> float:
+    waves = ceil_div(segments * teams, resident)
+    return waves * (1 / teams + WAVE_COST * segments / resident)
+
+
+def combiner_bytes(state_bytes: int) -> int:
+    """More than the shared memory that a CTA takes for its warps' states, and the driver for itself."""
+    return 1024 + 128 * max(state_bytes, 8)
 
 
 def pack(gpu: Gpu, rows: int, width: int, itemsize: int, sums_columns: bool) -> Tiling | Decline:
@@ -180,4 +201,4 @@ def pack(gpu: Gpu, rows: int, width: int, itemsize: int, sums_columns: bool) -> 
 def packed_teams(gpu: Gpu, block: int, shared_bytes: int) -> int:
     """How many CTAs that sum columns run at once."""
     by_registers = packed_ctas(sums_columns=True) * PACKED_THREADS // block
-    return gpu.sms * max(min(by_registers, gpu.shared_bytes // (shared_bytes + COMBINER_BYTES)), 1)
+    return gpu.sms * max(min(by_registers, gpu.shared_bytes // shared_bytes), 1)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
+from .compat import below_autograd, is_view
 from .dispatch import fall_back
 from .geometry import PLAIN, plain, tensors_in
 from .op import Op
@@ -32,7 +33,7 @@ def kernel_for(op: Op) -> Callable[..., Any]:
             if gradient.applies and not gradient.applies(*args):
                 return fall_back(op, args)
             return _function_for(op).apply(*args)
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             return op.call(*args)
 
     return kernel
@@ -54,14 +55,14 @@ def _function_for(op: Op) -> Any:
     assert gradient is not None
 
     def forward(ctx: Any, *args: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        with below_autograd():
             results = (gradient.forward or op.call)(*args)
         if not isinstance(results, tuple):
             results = (results,)
         # Eager's result may be a view of a temporary, which autograd would not let anyone write to.
-        results = tuple([y.detach() if y is not None and y._is_view() else y for y in results])
+        results = tuple([y.detach() if y is not None and is_view(y) else y for y in results])
         gradient.save(ctx, results, *args)
-        count = len(op.overload._schema.returns)
+        count = len(op.formal_schema.returns)
         return results[0] if count == 1 else results[:count]
 
     def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:

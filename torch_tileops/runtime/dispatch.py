@@ -7,16 +7,13 @@ from typing import Any
 
 import torch
 
-from . import counters, geometry, kernels, launcher, modes, wire
+from . import compat, counters, geometry, kernels, launcher, modes, wire
 from .geometry import Geometry, Gpu, Target
 from .modes import Declined, Mode, log
 from .op import Op
 from .plan import Decline, Plan
 
 OLDEST_ARCH = 80
-AUTOCAST_KEYS = torch._C.DispatchKeySet(torch._C.DispatchKey.AutocastCUDA).add(
-    torch._C.DispatchKey.AutocastCPU
-)
 REFUSED_LATE = (
     "a number is complex or out of range, or the GPU has no room for the scratch or the launch"
 )
@@ -89,10 +86,10 @@ def fall_back(op: Op, args: Sequence[Any]) -> Any:
         answer = None if complex_scalar else _prepare(op, args, modes.current)
         reason = answer.reason if isinstance(answer, Decline) else REFUSED_LATE
         _report(op, args, f"declined: {reason}")
-    if force and op.overload._schema.is_mutable:
+    if force and op.formal_schema.is_mutable:
         args = [arg.clone() if isinstance(arg, torch.Tensor) else arg for arg in args]
     # Autocast has been applied. A second pass could give another dtype than a served call has.
-    with torch._C._ExcludeDispatchKeyGuard(AUTOCAST_KEYS):
+    with compat.without_autocast():
         return run_declined(op.counted_as(args), reason, lambda: op.eager(*args))
 
 

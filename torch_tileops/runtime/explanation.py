@@ -6,9 +6,8 @@ from types import MappingProxyType
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from . import dispatch, geometry, kernels
+from . import compat, dispatch, geometry, kernels
 from .geometry import Gpu
 from .op import Op
 from .plan import Decline, Plan
@@ -47,12 +46,20 @@ class Explanation:
         return "\n".join([*lines, f"  scratch: {scratch} bytes"])
 
 
+class Unfused(Exception):
+    """Raised while a call is explained, by a fused function that would run as plain PyTorch."""
+
+
+def is_explaining() -> bool:
+    return any(isinstance(mode, _StopAtFirstOp) for mode in compat.dispatch_modes())
+
+
 class _Reached(Exception):
     def __init__(self, op: Op, args: tuple[Any, ...]) -> None:
         self.op, self.arguments = op, args
 
 
-class _StopAtFirstOp(TorchDispatchMode):
+class _StopAtFirstOp(compat.DispatchMode):
     def __init__(self, overrides: Mapping[str, Op]) -> None:
         super().__init__()
         self.overrides = overrides
@@ -63,10 +70,6 @@ class _StopAtFirstOp(TorchDispatchMode):
         if op is None:
             return func(*args, **(kwargs or {}))
         raise _Reached(op, op.complete(args, kwargs or {}))
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # Skipping Dynamo would import it, which takes seconds.
 
 
 def first_op(
@@ -85,7 +88,10 @@ def explain_call(
     name: str, call: Callable[[], object], arch: str | None, overrides: Mapping[str, Op] = NONE
 ) -> Explanation:
     gpu: Gpu | None = None if arch is None else geometry.typical_gpu(arch)
-    reached = first_op(call, overrides)
+    try:
+        reached = first_op(call, overrides)
+    except Unfused as reason:
+        return Explanation(name, Decline(str(reason)), 0)
     if reached is None:
         return Explanation(name, Decline("PyTorch answers this call without a kernel of ours"), 0)
     op, args = reached

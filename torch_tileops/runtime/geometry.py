@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..primitives.hardware import CLUSTER_ARCH, MAX_CLUSTER
+from . import compat
 from .plan import Bound, Reference, Source
 
 PLAIN = (torch.Tensor, torch.nn.Parameter)
@@ -142,7 +143,7 @@ def plain(value: Any) -> Any:
         return value
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return value
-    with torch._C.DisableTorchFunctionSubclass():
+    with compat.without_subclasses():
         return torch.Tensor.as_subclass(value, torch.Tensor)
 
 

@@ -114,7 +114,7 @@ def _release_tag(arch: int) -> str:
 
 
 def compile_spec(spec: KernelSpec, arch: int, op: str) -> Binary:
-    with _lock, _collector_paused(), _exception_hook_kept():
+    with _lock, collector_paused(), _exception_hook_kept():
         from . import compiler
 
         program = importlib.import_module(spec.module).program(spec.config, arch)
@@ -134,7 +134,7 @@ def _exception_hook_kept() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Importing CuTeDSL sets off full collections, which are a quarter of a first call."""
     was_enabled = gc.isenabled()
     gc.disable()

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .compat import hidden_from_dynamo, parse_schema
 from .plan import Decline, Plan
 
 
@@ -100,8 +101,12 @@ class Op:
         return overload(*args[: len(args) - len(keywords)], **keywords)
 
     @functools.cached_property
+    def formal_schema(self) -> Any:
+        return parse_schema(self.schema)
+
+    @functools.cached_property
     def _formals(self) -> list[tuple[str, Any, bool]]:
-        formals = torch._C.parse_schema(self.schema).arguments
+        formals = self.formal_schema.arguments
         return [(formal.name, formal.default_value, formal.kwarg_only) for formal in formals]
 
 
@@ -139,17 +144,6 @@ class Deferred:
 
 
 _import_once = functools.cache(importlib.import_module)
-
-
-def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
-    """Where `torch.compile` leaves a frame to eager, it traces the Python that an op calls next.
-
-    That would be our planners and the compiler. `torch.compiler.disable` would import Dynamo.
-    """
-    frames: Any = torch._C._dynamo.eval_frame
-    skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(kernel.__code__, frames._FrameExecStrategy(skip, skip))
-    return kernel
 
 
 def find_overload(namespace: Any, overload_name: str) -> Any:

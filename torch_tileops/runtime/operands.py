@@ -41,3 +41,8 @@ def unwrapped(number: Any) -> Any:
     if type(number) in (int, float) or torch.compiler.is_dynamo_compiling():
         return number
     return number.item() if type(number).__module__ == "numpy" and not number.ndim else number
+
+
+def check_out_dtype(dtype: torch.dtype | None) -> None:
+    if dtype is not None and not dtype.is_floating_point:
+        raise ValueError(f"out_dtype must be a floating-point dtype, but got {dtype}")

@@ -1,17 +1,19 @@
 """Registers declared ops with PyTorch's dispatcher, and lays the launcher over them."""
 
 import functools
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._library import simple_registry
 
-from . import autograd, counters, dispatch, launcher, modes, subclasses
+from . import autograd, compat, counters, dispatch, launcher, modes, subclasses
 from .op import Op, Override
 
 OPS: dict[str, Op] = {}
 """By overload name, such as "sum" and "max.dim"."""
+registration_lock = threading.RLock()
+"""Held while an op is defined after import."""
 on_trace: list[Callable[[], None]] = []
 """Called whenever `torch.compile` meets an op, which is before it looks into its caches."""
 
@@ -45,9 +47,7 @@ def define(op: Op) -> Any:
         implement("AutocastCPU", op.eager)
     subclasses.intercept(op, _library)
     fake = op.by_position(functools.partial(_fake, op))
-    # `torch.library.register_fake` does this too, after a slow search for its caller's source.
-    entry = simple_registry.singleton.find(f"tileops::{op.overload_name}")
-    entry.fake_impl.register(fake, __name__, lib=_library)
+    compat.register_fake(f"tileops::{op.overload_name}", fake, _library)
     if launcher.backend:
         bind(op)
     return op.overload
@@ -79,12 +79,12 @@ def _offer_planner(op: Op, prefix: str) -> int:
 
 
 def _fake(op: Op, *args: Any) -> Any:
-    if torch._guards.TracingContext.try_get():
+    if compat.is_being_compiled():
         for hook in on_trace:
             hook()
     return (op.fake or op.eager)(*args)
 
 
 def _call_under_autocast(op: Op, rule: Callable[..., Any], *args: Any) -> Any:
-    with torch._C._ExcludeDispatchKeyGuard(dispatch.AUTOCAST_KEYS):
+    with compat.without_autocast():
         return op.call(*rule(*args))

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from torch._appdirs import user_cache_dir
+from .compat import user_cache_dir
 
 DIGEST_BYTES = 32
 MAX_BYTES = 2**30

@@ -4,12 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
+from .compat import FakeTensor, FunctionalTensor, dispatch_modes, hidden_from_dynamo
 from .geometry import tensors_in
-from .op import Op, hidden_from_dynamo
+from .op import Op
 
 KEY = "PythonTLSSnapshot"
 """Every such tensor has this key. It comes before autograd, and holds in inference mode too."""
@@ -38,7 +36,7 @@ def intercept(op: Op, library: torch.library.Library) -> None:
 
 def _tell_flop_counters(op: Op) -> None:
     """`register_flop_formula` would import Triton with our package."""
-    for mode in _get_current_dispatch_mode_stack():
+    for mode in dispatch_modes():
         formulas = getattr(getattr(mode, "counter", None), "flop_registry", None)
         if formulas is not None and op.flops:
             formulas.setdefault(op.overload.overloadpacket, _as_formula(op, op.flops))

@@ -13,8 +13,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.nn.modules import module as module_hooks
 
+from ...runtime.compat import has_hooks
 from . import handles
 from .handles import Handle
 
@@ -86,17 +86,7 @@ def remove(module: nn.Module) -> None:
 
 def is_watched(module: nn.Module) -> bool:
     """Whether calling this module does more than its class's `forward`, or ours."""
-    return bool(
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-        or module_hooks._global_forward_hooks
-        or module_hooks._global_forward_pre_hooks
-        or module_hooks._global_backward_hooks
-        or module_hooks._global_backward_pre_hooks
-        or _is_wrapped(module, "forward")
-    )
+    return has_hooks(module) or _is_wrapped(module, "forward")
 
 
 def _slot(module: nn.Module) -> str:

@@ -15,7 +15,9 @@ from typing import Any
 
 from torch import nn
 
-COPYING = ("__reduce_ex__", "_replicate_for_data_parallel")
+from ...runtime.compat import REPLICATE
+
+COPYING = ("__reduce_ex__", REPLICATE)
 """The methods through which modules are copied. Both are looked up in the instance first."""
 FORWARDS = ("forward", "_old_forward", "_original_forward")
 """Where Accelerate moves a method when it wraps one."""
@@ -45,7 +47,9 @@ class Handle:
 def bind(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     """`function` gets a `Handle` as its `self`, or the module if another tool binds it again."""
     handle = Handle(module)
-    methods: dict[str, Any] = {name: function} | dict(zip(COPYING, (_reduce, _replicate), strict=True))
+    methods: dict[str, Any] = {name: function} | dict(
+        zip(COPYING, (_reduce, _replicate), strict=True)
+    )
     vars(module).update({key: MethodType(each, handle) for key, each in methods.items()})
 
 
@@ -90,7 +94,7 @@ def _reduce(handle: Handle, protocol: int) -> tuple[Any, ...]:
 
 def _replicate(handle: Handle) -> nn.Module:
     module = handle.module()
-    replica = type(module)._replicate_for_data_parallel(module)
+    replica = getattr(type(module), REPLICATE)(module)
     for name in COPYING:
         del vars(replica)[name]
     if forward := _bound_forward(module):

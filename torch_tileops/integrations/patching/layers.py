@@ -5,7 +5,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ... import functions as ops
-from ...gemm.contract import VECTOR
+from ...gemm.params import VECTOR
 from ...runtime.operands import HALVES
 from .binding import Forward, Replacement, Unfit
 

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+
+from ...runtime import compat
 
 CHANGED = (
     "The logits can no longer be computed, because lm_head's weights or its input have changed "
@@ -29,7 +30,7 @@ class Recipe:
         if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
             self.dtype = torch.get_autocast_dtype(device)
         self.values = [x.detach() for x in self.operands]
-        self.is_lent = getattr(head, "_is_fsdp_managed_module", False)
+        self.is_lent = getattr(head, compat.FSDP_MARK, False)
         if self.is_lent:  # FSDP may free the parameters as the forward pass ends.
             self.values[1:] = [x.clone() for x in self.values[1:]]
         # Fused optimizers and writes to `.data` leave the version counters as they are.
@@ -53,7 +54,7 @@ class Recipe:
         return _Link.apply(self, *self.operands)
 
     def _versions(self) -> list[int]:
-        return [0 if x.is_inference() else x._version for x in self.values]
+        return [compat.version_of(x) for x in self.values]
 
 
 def _sample(parameter: Tensor) -> Tensor:
@@ -107,7 +108,7 @@ class Deferred(Tensor):
 
     @staticmethod
     def __new__(cls: Any, compute: Any, shape: Any, dtype: Any, device: Any) -> Any:
-        self = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
+        self = compat.wrapper_subclass(cls, shape, dtype=dtype, device=device)
         self._compute = compute
         return self
 
@@ -121,16 +122,16 @@ class Deferred(Tensor):
                 self._value = self._compute()
         return self._value
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = compat.no_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         first, kwargs = args[0], kwargs or {}
-        is_copy = func in (torch.ops.aten.clone.default, torch.ops.aten._to_copy.default)
+        is_copy = func in (torch.ops.aten.clone.default, compat.to_copy)
         if is_copy and first._value is None and kwargs.keys() <= {"dtype"}:
             compute, dtype = first._compute, kwargs.get("dtype") or first.dtype
             return Deferred(lambda: compute().to(dtype), first.shape, dtype, first.device)
-        args, kwargs = tree_map_only(Deferred, lambda x: x.value, (args, kwargs))
+        args, kwargs = compat.tree_map_only(Deferred, lambda x: x.value, (args, kwargs))
         return func(*args, **kwargs)
 
     # These reach the data without the dispatcher.
@@ -140,7 +141,7 @@ class Deferred(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self._plain().numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
         return repr(self._plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

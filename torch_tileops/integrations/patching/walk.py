@@ -59,7 +59,7 @@ def _parts_of_adapters(model: nn.Module) -> set[nn.Module]:
     return {
         part
         for module in model.modules()
-        if "base_layer" in module._modules
+        if isinstance(getattr(module, "base_layer", None), nn.Module)
         for name, child in module.named_children()
         if name != "base_layer"
         for part in child.modules()
@@ -76,7 +76,7 @@ def _replacement_for(module: nn.Module) -> Replacement | None:
                 raise Unfit(f"{classes[0].__name__} overrides how {cls.__name__} computes")
             return replacement
     name = classes[0].__name__
-    if "Norm" in name or "lm_head" in module._modules:
+    if "Norm" in name or "lm_head" in dict(module.named_children()):
         raise Unfit(f"{name} is not a class that patch knows")
     return None
 

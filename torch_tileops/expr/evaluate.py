@@ -1,0 +1,120 @@
+"""Runs graphs with PyTorch's own ops: for declined calls, for second derivatives and in tests."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime import compat
+from .fusion import Fusion, Port, Size
+from .graph import Expression
+from .operations import FAST, OPERATIONS, Rule
+
+Overrides = Mapping[str, Callable[..., Any]]
+
+
+def evaluate(
+    expression: Expression, operands: Sequence[Any], overrides: Overrides = MappingProxyType({})
+) -> tuple[Tensor, ...]:
+    """`overrides` replaces references, by op. A value is dropped after its last use."""
+    values = list(operands)
+    last_use = {arg: value for value, node in expression.numbered() for arg in node.args}
+    for value, node in expression.numbered():
+        if node.op == "constant":
+            values.append(node.number)
+            continue
+        operation, args = OPERATIONS[node.op], [values[arg] for arg in node.args]
+        if node.detail and (operation.rule is Rule.CONVERT or node.op == "total"):
+            args.append(int(node.detail) if node.op == "total" else node.dtype)
+        function = overrides.get(node.op) or operation.reference
+        assert function, node.op
+        values.append(function(*args))
+        for arg in node.args:
+            if last_use[arg] == value and arg not in expression.outputs:
+                values[arg] = None
+    return tuple([values[output] for output in expression.outputs])
+
+
+def reference(expression: Expression, operands: Sequence[Any]) -> Any:
+    """`evaluate`, returning what an op does: one tensor, or a tuple of several."""
+    return as_returned(evaluate(expression, operands))
+
+
+def decomposition(expression: Expression, operands: Sequence[Any]) -> Any:
+    """`reference` for a compiler, in which fast operations stay the registered fast ops."""
+    fast = {name: getattr(torch.ops.tileops, name).default for name in FAST}
+    return as_returned(evaluate(expression, operands, fast))
+
+
+def as_returned(results: Sequence[Tensor]) -> Any:
+    return tuple(results) if len(results) > 1 else results[0]
+
+
+def evaluate_fusion(fusion: Fusion, args: Sequence[Any], frame: Sequence[int]) -> list[Tensor]:
+    """Every value has the frame's outer axes, or a size of 1 there, and one axis for the row."""
+    tensors = [x for x in args if isinstance(x, Tensor)]
+    like = next((x for x in tensors if not x.is_cpu), tensors[0])
+    outer, width = list(frame[: fusion.outer_axes]), math.prod(frame[fusion.outer_axes :])
+
+    def shape_of(port: Port) -> list[int]:
+        sizes = [size if axis in port.axes else 1 for axis, size in enumerate(outer)]
+        return [*sizes, width if fusion.runs_along_row(port) else 1]
+
+    def cast(x: Any, dtype: torch.dtype) -> Tensor:
+        if isinstance(x, Tensor):
+            return x.to(like.device, dtype)
+        return torch.full([1] * (len(outer) + 1), x, dtype=dtype, device=like.device)
+
+    def read(port: Port | Size, dtype: torch.dtype) -> Tensor:
+        x = port.of(math.prod(outer), width) if isinstance(port, Size) else args[port.position]
+        if isinstance(port, Port) and isinstance(x, Tensor):
+            dim, number, parts = port.part
+            x = (x.chunk(parts, dim)[number] if parts > 1 else x).reshape(shape_of(port))
+        return cast(x, dtype)
+
+    operands = [read(*each) for each in zip(fusion.inputs, fusion.dtypes, strict=True)]
+    with compat.without_autocast():
+        values = evaluate(
+            fusion.expression, operands, _on_rows(outer, width, like) | {"cast": cast}
+        )
+    results = []
+    for position, order in enumerate(fusion.orders):
+        pairs = [p for p in zip(fusion.outputs, values, strict=True) if p[0].position == position]
+        parts = []
+        for port, value in sorted(pairs, key=lambda pair: pair[0].part):
+            shape = Port(position, port.dims).shape(frame)
+            parts.append(value.expand(shape_of(port)).reshape(shape))
+        whole = torch.cat(parts, pairs[0][0].part.dim) if len(parts) > 1 else parts[0]
+        dense = whole.permute(order[::-1]).clone(memory_format=torch.contiguous_format)
+        results.append(dense.permute([order[::-1].index(dim) for dim in range(len(order))]))
+    return results
+
+
+def _on_rows(outer: list[int], width: int, like: Tensor) -> dict[str, Callable[..., Any]]:
+    def spread(x: Tensor) -> Tensor:
+        return x.expand(*[-1] * len(outer), width)
+
+    def along(name: str) -> Callable[[Tensor], Tensor]:
+        return lambda x: getattr(spread(x), name)(-1, keepdim=True)
+
+    def gather(x: Tensor, at: Tensor, bound: Tensor) -> Tensor:
+        return x.expand(*outer, width).gather(-1, at.expand(*outer, 1))
+
+    def total(x: Tensor, kept: int = 0) -> Tensor:
+        axes = list(range(kept, len(outer)))
+        return x.expand(*outer, -1).sum(axes, keepdim=True) if axes else x
+
+    columns = torch.arange(width, dtype=torch.int32, device=like.device)
+    return {
+        **{name: along(name) for name in ("sum", "amax", "amin", "argmax", "argmin")},
+        "centre": along("mean"),
+        "sum_exp": lambda x: along("sum")((x - along("amax")(x.detach())).exp()),
+        "squares": lambda x: along("sum")((x - along("mean")(x)).square()),
+        "column": lambda: columns.view(*[1] * len(outer), width),
+        "spread": spread,
+        "gather": gather,
+        "total": total,
+    }

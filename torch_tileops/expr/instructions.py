@@ -1,0 +1,174 @@
+"""Operations on single values in registers. Precise ones follow eager's CUDA formulas."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+from cutlass import Float32, Float64, Int32
+
+from ..primitives import arithmetic
+from ..primitives.arithmetic import LOG2_E, is_nan, maximum, minimum, precise, select
+from ..primitives.ptx import Value
+from .operations import fast_formulas
+
+__all__ = ["maximum", "minimum", "precise", "select"]
+
+GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+exp, tanh, erf, log1p = (partial(precise, name) for name in ("exp", "tanh", "erf", "log1p"))
+
+
+def _is_float(x: Value) -> bool:
+    return isinstance(x, Float32 | Float64)
+
+
+def add(a: Value, b: Value) -> Value:
+    return arithmetic.add(a, b) if _is_float(a) else a + b
+
+
+def subtract(a: Value, b: Value) -> Value:
+    return arithmetic.subtract(a, b) if _is_float(a) else a - b
+
+
+def multiply(a: Value, b: Value) -> Value:
+    return arithmetic.multiply(a, b) if _is_float(a) else a * b
+
+
+def fma(a: Value, b: Value, c: Value) -> Value:
+    return arithmetic.fma(a, b, c) if _is_float(a) else c + a * b
+
+
+def absolute(x: Value) -> Value:
+    return precise("absf", x) if _is_float(x) else select(x < 0, -x, x)
+
+
+def sign(x: Value) -> Value:
+    return type(x)(Int32(x > 0) - Int32(x < 0))
+
+
+def finite_quotient(x: Value, divisor: Value, inverse: Value) -> Value:
+    """One correction makes it the rounded quotient. Exact ties are common in 16-bit data."""
+    guess = multiply(x, inverse)
+    return fma(fma(-guess, divisor, x), inverse, guess)
+
+
+def quotient(x: Value, divisor: Value, inverse: Value) -> Value:
+    """The correction would lose infinities, and the sign of a zero."""
+    corrected = finite_quotient(x, divisor, inverse)
+    return select(absolute(corrected) > 0, corrected, multiply(x, inverse))
+
+
+def _rounds_up(rest: Value, divisor: Value) -> Value:
+    """Whether a division towards zero that left `rest` ended above the floor."""
+    return ~(rest == 0) & ((divisor < 0) ^ (rest < 0))
+
+
+def remainder(a: Value, b: Value) -> Value:
+    rest = arithmetic.truncated_remainder(a, b)
+    return select(_rounds_up(rest, b), rest + b, rest)
+
+
+def truncated_divide(a: Value, b: Value) -> Value:
+    return precise("trunc", a / b) if _is_float(a) else arithmetic.truncated_quotient(a, b)
+
+
+def floor_divide(a: Value, b: Value) -> Value:
+    """Python's, in which `a == b * (a // b) + a % b` holds as closely as it can."""
+    if not _is_float(a):
+        whole = arithmetic.truncated_quotient(a, b)
+        return select(_rounds_up(a - whole * b, b), whole - 1, whole)
+    rest = arithmetic.truncated_remainder(a, b)
+    near = (a - rest) / b
+    near = select(_rounds_up(rest, b), near - 1, near)
+    floor = precise("floor", near)
+    floor = select(near - floor > 0.5, floor + 1, floor)
+    floor = select(near == 0, precise("copysign", type(a)(0), a / b), floor)
+    return select(b == 0, a / b, floor)
+
+
+def integer_power(base: Value, exponent: int) -> Value:
+    if exponent < 2:
+        return base if exponent else type(base)(1)
+    root = integer_power(base, exponent // 2)
+    return root * root * base if exponent % 2 else root * root
+
+
+POWERS: dict[float | None, Callable[[Value], Value]] = {
+    1: lambda x: x,
+    2: lambda x: multiply(x, x),
+    3: lambda x: multiply(x * x, x),
+    0.5: partial(precise, "sqrt"),
+    -0.5: partial(precise, "rsqrt"),
+    -1: lambda x: 1 / x,
+    -2: lambda x: 1 / (x * x),
+}
+_FAST = fast_formulas(arithmetic.approximate, lambda x, factor: multiply(x, Float32(factor)))
+
+
+def fast(name: str, x: Value) -> Value:
+    if isinstance(x, Float32):
+        return _FAST[f"fast_{name}"](x)
+    return precise("powf", type(x)(10), x) if name == "exp10" else precise(name, x)
+
+
+def short_exp(x: Value) -> Value:
+    """The square keeps the subnormal results that the instruction would flush."""
+    root = arithmetic.fast_exp2(x * (LOG2_E / 2))
+    return multiply(root, root)
+
+
+def xlogy(a: Value, b: Value) -> Value:
+    return select((a == 0) & ~is_nan(b), type(a)(0), multiply(a, precise("log", b)))
+
+
+def logaddexp(a: Value, b: Value) -> Value:
+    usual = maximum(a, b) + log1p(exp(-absolute(a - b)))
+    return select((a == b) & (absolute(a) == math.inf), a, usual)
+
+
+def softplus(x: Value) -> Value:
+    return add(maximum(x, type(x)(0)), log1p(exp(-absolute(x))))
+
+
+def sigmoid(x: Value) -> Value:
+    return 1 / (1 + exp(-x))
+
+
+def sigmoid_backward(grad: Value, y: Value) -> Value:
+    return multiply(grad * (1 - y), y)
+
+
+def tanh_backward(grad: Value, y: Value) -> Value:
+    return tanh_backward_from_square(grad, y * y)
+
+
+def tanh_backward_from_square(grad: Value, square: Value) -> Value:
+    return multiply(grad, 1 - square)
+
+
+def silu(x: Value) -> Value:
+    return x / (1 + exp(-x))
+
+
+def silu_backward(grad: Value, x: Value) -> Value:
+    s = sigmoid(x)
+    return multiply(grad * s, 1 + x * (1 - s))
+
+
+def gelu(x: Value) -> Value:
+    return multiply(x * 0.5, 1 + erf(x * math.sqrt(0.5)))
+
+
+def gelu_backward(grad: Value, x: Value) -> Value:
+    cdf = 0.5 * (1 + erf(x * math.sqrt(0.5)))
+    pdf = exp(-0.5 * x * x) * (1 / math.sqrt(2 * math.pi))
+    return multiply(grad, cdf + x * pdf)
+
+
+def gelu_tanh(x: Value) -> Value:
+    return multiply(0.5 * x, 1 + tanh(GELU_SCALE * (x + GELU_CUBIC * (x * x * x))))
+
+
+def gelu_tanh_backward(grad: Value, x: Value) -> Value:
+    t = tanh(GELU_SCALE * (x + GELU_CUBIC * (x * x * x)))
+    slope = GELU_SCALE * (1 + 3 * GELU_CUBIC * (x * x))
+    return multiply(grad, 0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope)

@@ -1,0 +1,1 @@
+"""Ops that are put together from several families, or that fit none."""
