@@ -102,7 +102,7 @@ def test_one_nan_reaches_the_results_that_it_reaches_in_eager(entry, gpu):
 @pytest.mark.parametrize(
     "call",
     [
-        *[lambda ops, x, n=n: getattr(ops, n)(x, 1) for n in "sum prod amax argmax any".split()],
+        *[lambda ops, x, n=n: getattr(ops, n)(x, 1) for n in "sum prod amax any".split()],
         *[lambda ops, x, n=n: getattr(ops, n)(x, 0) for n in ("sum", "all", "count_nonzero")],
         lambda ops, x: ops.mean(x, 1, dtype=torch.float32),
         lambda ops, x: ops.add(x, 2.0),

@@ -1,6 +1,8 @@
 """Imports point one way."""
 
 import ast
+import graphlib
+import re
 
 from support import ROOT
 
@@ -42,3 +44,20 @@ def test_a_part_imports_only_those_below_it():
         own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
         for other in parts_imported_by(path):
             assert other == own or LEVELS[other] < LEVELS[own], f"{path} imports {other}"
+
+
+def test_the_runtime_has_no_cycle_of_imports():
+    graph = {}
+    for path in (PACKAGE / "runtime").glob("*.py"):
+        imports = [
+            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
+        ]
+        graph[path.stem] = {n.module or a.name for n in imports if n.level == 1 for a in n.names}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) == len(graph)
+
+
+def test_only_compat_uses_private_modules_of_pytorch():
+    for path in PACKAGE.rglob("*.py"):
+        text = path.read_text().replace("torch.ops._tileops", "").replace("torch.ops.tileops._", "")
+        found = re.findall(r"\btorch(?:\.\w+)*\._[A-Za-z]\w*", text)
+        assert not found or path.name == "compat.py", f"{path} uses {found}"

@@ -22,7 +22,7 @@ _fusing = Deferred(__package__, "fusing")
 
 
 def fuse(function: Callable[P, R]) -> Callable[P, R]:
-    """Run a function of rows, written in plain PyTorch, as one kernel, and its backward as one more.
+    """Run a function of rows, written in plain PyTorch, as one kernel each way.
 
     It may use elementwise operations, reductions over the last dimensions, and what is made of
     them, such as softmax, the norms and the losses. The result is that of the plain function. A
@@ -67,7 +67,7 @@ def _decorated(function: Callable[P, R], form: str) -> Callable[P, R]:
     cache = Cache(function, form)
 
     def fused(*args: Any, **kwargs: Any) -> Any:
-        # No op can be defined while Dynamo traces, and Inductor fuses the steps with their neighbours.
+        # While Dynamo traces, no op can be defined. Inductor fuses the steps itself.
         if is_dynamo_compiling() or (tracers and threading.get_ident() in tracers):
             return function(*args, **kwargs)
         for read, entries, _ in cache.readers:

@@ -9,8 +9,7 @@ import torch
 
 import torch_tileops as tileops
 from support import meta
-from torch_tileops.elementwise import problem as job
-from torch_tileops.elementwise import routes
+from torch_tileops.elementwise import problem, routes
 from torch_tileops.elementwise.params import Access
 from torch_tileops.primitives.hardware import VECTOR_BYTES
 from torch_tileops.runtime import dispatch, geometry
@@ -167,7 +166,7 @@ def test_each_element_is_written_once_from_the_right_inputs(route, limit, monkey
 def test_division_by_multiplication_holds_up_to_the_largest_number():
     rng = random.Random(0)
     for size in (1, 2, 3, 7, 2**16 + 1, 2**30 + 1, *(rng.randrange(1, 2**31) for _ in range(200))):
-        axis = job.axis(size, ())
+        axis = problem.axis(size, ())
         assert -(2**31) <= axis.multiplier < 2**31
         last = (2**31 - 1) // size * size
         for number in (size - 1, size, last - 1, last, 2**31 - 1):

@@ -104,6 +104,10 @@ ROWS = {
     ),
     "by hand": lambda x, y: (e := (x - x.max(-1, True).values).exp()) / e.sum(-1, keepdim=True) + y,
     "divergence": lambda x, y: F.kl_div(x.log_softmax(-1), y.softmax(-1), reduction="batchmean"),
+    "expectations": lambda x, y: (
+        (-x.softmax(-1) * x.log_softmax(-1)).sum(-1),
+        ((y.log_softmax(-1) - x.tanh().log_softmax(-1)) * y.softmax(-1)).mean(-1),
+    ),
     "log divergence": lambda x, y: F.kl_div(
         x, y.log_softmax(-1), reduction="none", log_target=True
     ),

@@ -23,7 +23,8 @@ from torch_tileops.runtime import build
 
 
 def gated_loss(x, w, target):
-    return F.cross_entropy(F.rms_norm(x, x.shape[-1:], w).float() * 3, target)
+    x = x.float()
+    return F.cross_entropy(x * x.square().mean(-1, keepdim=True).rsqrt() * w, target)
 
 
 FUNCTIONS = [modulate, normalize, entropy, divergence, gated_loss]
@@ -74,6 +75,15 @@ def test_it_saves_only_inputs_and_values_of_rows(function, graphs):
         tileops.fuse(function)(*args)
     further = [x for x in saved if not any(x.data_ptr() == arg.data_ptr() for arg in args)]
     assert further and all(x.numel() <= args[0].numel() // 40 for x in further)
+
+
+@pytest.mark.parametrize("function", [entropy, divergence], ids=lambda f: f.__name__)
+@pytest.mark.parametrize("mask", [torch.finfo(torch.float32).min, -1e4, -torch.inf])
+def test_expectations_over_masked_and_shifted_rows(function, mask, graphs):
+    x, y = torch.randn(2, 70, 20_000, device=graphs) * 3
+    y[:10], x[10:20] = x[:10] + y[:10] / 100, x[10:20] + 1000
+    x[20:40, 5000:], y[30:40, 10_000::2] = mask, mask
+    check_fused(function, *(x, y)[: 1 + (function is divergence)])
 
 
 def test_a_thousand_sizes_need_few_kernels():

@@ -32,6 +32,7 @@ REDUCTIONS = (
     "{e}.logsumexp(-1)[..., None]",
     "{e}.float().var(-1, keepdim=True, correction=0)",
     "{e}.float().norm(dim=-1, keepdim=True).tanh()",
+    "({e}.softmax(-1) * y.log_softmax(-1)).sum(-1, keepdim=True)",
     "x.amax(-1, keepdim=True)",
     "y.min(-1, keepdim=True).values",
     "{e}.gather(-1, t[..., None])",

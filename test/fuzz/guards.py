@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tileops import Declined
 from torch_tileops.runtime import dispatch, geometry, kernels, wire
-from torch_tileops.runtime.plan import Plan, Reference, Source, TensorMap
+from torch_tileops.runtime.plan import Plan, Reference, Source, TensorMap, flatten
 from torch_tileops.runtime.registry import OPS
 
 GUARD_BYTES = 256
@@ -50,9 +50,7 @@ class Guarded(TorchDispatchMode):
         slots = [x for pair in zip(args, op.is_run_time, strict=True) for x in _slots(*pair)]
         buffers = [b and self._allocate(b, device) for b in (*plan.outputs, *plan.scratch)]
         launches = [
-            launch._replace(
-                params=[_as_argument(p, len(slots)) for p in wire.flatten(launch.params)]
-            )
+            launch._replace(params=[_as_argument(p, len(slots)) for p in flatten(launch.params)])
             for launch in plan.launches
         ]
         gpu, index = geometry.installed_gpu(device.index), device.index or 0

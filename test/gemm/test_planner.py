@@ -8,7 +8,8 @@ import torch
 
 import torch_tileops as tileops
 from support import meta, run_python
-from torch_tileops.gemm import ROUTES, params, recipes
+from torch_tileops.gemm import ROUTES, arguments
+from torch_tileops.gemm import params as limits
 from torch_tileops.runtime.geometry import TYPICAL_GPUS, Geometry, Target
 from torch_tileops.runtime.plan import Decline, Reference, Source, TensorMap
 
@@ -34,15 +35,15 @@ def plans(gpu, route, count=600):
         m, n, k = (-(-side // multiple) * multiple for side, multiple in sides)
         batch, out_dtype = draw.choice((1, 1, 1, 3, 100)), draw.choice((None, torch.float32))
         a, b = draw_operand(draw, (batch, m, k), 0), draw_operand(draw, (batch, k, n), 1)
-        plan = recipes.bmm(Target(gpu, True, route), a, b, out_dtype)
+        plan = arguments.bmm(Target(gpu, True, route), a, b, out_dtype)
         assert not isinstance(plan, Decline) and plan.route == (route or plan.route)
         yield (a, b), plan
 
 
 def product_of(plan):
     """The launch that multiplies, and its parameters."""
-    (launch,) = [x for x in plan.launches if isinstance(x.kernel.config, params.Config)]
-    is_wmma = isinstance(launch.params, params.WmmaParams)
+    (launch,) = [x for x in plan.launches if isinstance(x.kernel.config, limits.Config)]
+    is_wmma = isinstance(launch.params, limits.WmmaParams)
     return launch, launch.params if is_wmma else launch.params[-1]
 
 
@@ -81,7 +82,7 @@ def test_items_cover_the_product_and_none_is_empty(gpu, route):
         if work.splits > 1:
             merge = plan.launches[-1]
             assert (merge.params.parts, merge.params.splits) == (params.sink.out, work.splits)
-            threads = batch * m * params.sink.pitch // params.MERGE_COLUMNS << merge.params.shift
+            threads = batch * m * params.sink.pitch // limits.MERGE_COLUMNS << merge.params.shift
             assert threads <= merge.grid * merge.block < 2**31
         planes = batch * work.splits
         written = planes * m * params.sink.pitch * launch.kernel.config.epilogue.out.itemsize
@@ -117,11 +118,11 @@ def test_the_ring_fits_shared_memory_and_holds_all_that_wgmma_reads(route):
         launch, params = product_of(plan)
         config, ring = launch.kernel.config, params.ring
         rows, columns, depth = config.tile
-        used = params.ring_offset(config) + ring.stages * ring.stage_bytes
+        used = limits.ring_offset(config) + ring.stages * ring.stage_bytes
         assert used <= launch.shared_bytes <= HOPPER.shared_bytes
-        assert 2 <= ring.stages <= params.MAX_STAGES
+        assert 2 <= ring.stages <= limits.MAX_STAGES
         assert math.gcd(ring.stage_bytes, ring.a_bytes, ring.b_bytes) % 1024 == 0
-        last = (depth // params.BOX - 1) * (ring.a_bytes + ring.b_bytes)
+        last = (depth // limits.BOX - 1) * (ring.a_bytes + ring.b_bytes)
         boxes = [view.box[1] for view in launch.params[:2]]
         tiles = zip(boxes, (rows, columns), config.k_major, strict=True)
         lines = sum(box if k_major else extent for box, extent, k_major in tiles)
@@ -133,8 +134,8 @@ def test_the_ring_fits_shared_memory_and_holds_all_that_wgmma_reads(route):
 def test_wmma_stages_fit_shared_memory(gpu, route):
     for _, plan in plans(gpu, route):
         config = product_of(plan)[0].kernel.config
-        shapes = [params.wmma_tile_shape(config, operand) for operand in range(2)]
-        elements = sum(lines * (length + params.WMMA_PADDING) for lines, length in shapes)
+        shapes = [limits.wmma_tile_shape(config, operand) for operand in range(2)]
+        elements = sum(lines * (length + limits.WMMA_PADDING) for lines, length in shapes)
         assert 2 * elements * config.stages <= gpu.shared_bytes
 
 
@@ -177,7 +178,7 @@ def test_both_gradients_of_linear_share_one_copy_of_an_odd_gradient():
     tensors = [
         Geometry(shape, (shape[1], 1), torch.bfloat16, 0, i) for i, shape in enumerate(shapes)
     ]
-    plan = recipes.linear_backward(Target(HOPPER), *tensors)
+    plan = arguments.linear_backward(Target(HOPPER), *tensors)
     assert [x.kernel.name.partition("_")[0] for x in plan.launches] == ["repack", "mm", "mm"]
     assert [output.shape for output in plan.outputs] == list(shapes[1:])
 
@@ -187,7 +188,7 @@ def test_a_thousand_shapes_share_a_few_kernels():
     for _ in range(1000):
         m, n, k = (round(2 ** draw.uniform(0, 16)) for _ in "mnk")
         a, w = (Geometry((rows, k), (k, 1), torch.bfloat16, 0, i) for i, rows in enumerate((m, n)))
-        plan = recipes.linear(Target(HOPPER, True), a, w, None)
+        plan = arguments.linear(Target(HOPPER, True), a, w, None)
         kernels.add(product_of(plan)[0].kernel.config[2:])
     assert len(kernels) <= 32
 

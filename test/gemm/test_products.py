@@ -10,7 +10,7 @@ from torch.nn import functional
 import torch_tileops as tileops
 from support import offset_copy
 from support.accuracy import assert_accurate, assert_same, check_accuracy
-from torch_tileops.gemm import recipes
+from torch_tileops.gemm import arguments
 from torch_tileops.runtime import geometry, kernels, wire
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -149,7 +149,7 @@ def test_a_given_result_is_filled_and_its_padding_is_left_alone(route, dtype, gp
         expected, out = frame.clone(), frame[..., start : start + n]
         expected[..., start : start + n] = a.double() @ b.double()
         left, right, given = geometries(a, b, out)
-        run(recipes.bmm(target_for(route), left, right, dtype, given), a, b, out)
+        run(arguments.bmm(target_for(route), left, right, dtype, given), a, b, out)
         assert_same(frame, expected)
 
 
@@ -157,7 +157,7 @@ def test_a_sum_in_place_adds_the_product_once(route, gpu):
     a, b, c = whole_numbers(*operands(1300, 1700, 8, device=gpu), matrix(1300, 1700, device=gpu))
     expected, one = (c.double() + a.double() @ b.double()).to(c.dtype), None
     left, right, both = geometries(a, b, c)
-    run(recipes.addmm(target_for(route), both, left, right, None, one, one, both), a, b, c)
+    run(arguments.addmm(target_for(route), both, left, right, None, one, one, both), a, b, c)
     assert_same(c, expected)
 
 

@@ -10,7 +10,7 @@ from support import meta
 from torch_tileops.cli.precompile import kernels_of
 from torch_tileops.primitives.convert import ELEMENT_TYPES
 from torch_tileops.primitives.hardware import MAX_THREADS
-from torch_tileops.reductions import params, recipes, samples, traits
+from torch_tileops.reductions import params, problem, samples, traits
 from torch_tileops.runtime.geometry import TYPICAL_GPUS, Geometry, Target, geometry_of
 from torch_tileops.runtime.plan import Plan
 
@@ -39,7 +39,7 @@ def draw_plan(draw, most):
     dims = draw.sample(range(len(x.shape)), draw.randint(1, len(x.shape)))
     gpu = draw.choice(list(TYPICAL_GPUS.values()))
     target = Target(gpu, route=draw.choice([None, None, "row", "xcta", "column"]))
-    plan = recipes.accumulate("sum", "SumOps", target, x, dims, False, None)
+    plan = problem.accumulate("sum", "SumOps", target, x, dims, False, None)
     assert isinstance(plan, Plan)
     return gpu, x, dims, plan
 
@@ -111,7 +111,7 @@ def test_launch_limits_and_scratch_sizes_are_kept():
             assert 0 < launch.grid < 2**31 and launch.grid % launch.cluster == 0
             assert 32 <= launch.block <= MAX_THREADS and launch.block % lanes == 0
             assert launch.cluster <= gpu.max_cluster and launch.cluster.bit_count() == 1
-        state_bytes = recipes.state_bytes(plan.launches[0].kernel.config)
+        state_bytes = problem.state_bytes(plan.launches[0].kernel.config)
         slots = [launch.params.sink.slots for launch in plan.launches]
         assert [*(buffer.shape[0] // state_bytes for buffer in plan.scratch), 0] == slots
 
@@ -122,7 +122,7 @@ def test_few_rows_need_one_mib_of_scratch_and_no_copy():
         rows, length = draw.randint(1, 256), int(2 ** draw.uniform(0, 32))
         x = Geometry((rows, length), (length, 1), torch.float16, 2 * draw.randrange(16))
         target = Target(draw.choice(list(TYPICAL_GPUS.values())))
-        plan = recipes.moments("var", "VarOps", target._replace(force=True), x, 1, None, False)
+        plan = problem.moments("var", "VarOps", target._replace(force=True), x, 1, None, False)
         assert sum(buffer.shape[0] for buffer in plan.scratch) <= 2**20
         assert plan.launches[0].params.source.x == x.address
 
@@ -131,8 +131,8 @@ def test_few_rows_need_one_mib_of_scratch_and_no_copy():
 def test_the_planner_knows_each_traits_state(dtype):
     for config in {spec.config for spec in kernels_of("reductions", TYPICAL_GPUS[90], [dtype])}:
         trait = getattr(traits, config.trait)(acc=ELEMENT_TYPES[config.acc])
-        assert recipes.state_bytes(config) == sum(type(x).width // 8 for x in trait.identity())
-        assert trait.has_index == (config.trait in recipes.INDEXED)
+        assert problem.state_bytes(config) == sum(type(x).width // 8 for x in trait.identity())
+        assert trait.has_index == (config.trait in problem.INDEXED)
 
 
 @pytest.mark.parametrize(

@@ -142,8 +142,8 @@ def test_without_the_dsl_eager_runs(recorded, cache):
 
 def test_a_kernel_that_does_not_compile_is_left_to_eager(recorded, cache):
     broken = """
-        from torch_tileops.reductions import steps
-        steps.setup_for = lambda *_: 1 / 0
+        from torch_tileops.reductions import folding
+        folding.setup_for = lambda *_: 1 / 0
 """
     output = output_of(recorded(broken + LEFT_TO_EAGER, TILEOPS_CACHE_DIR=cache))
     assert_one_warning(output, "ZeroDivisionError")

@@ -12,6 +12,7 @@ from torch_tileops.expr import evaluate, stages
 from torch_tileops.expr.graph import needed_for
 from torch_tileops.expr.operations import REDUCERS
 from torch_tileops.rowwise import fused
+from torch_tileops.rowwise.params import TABLE
 from torch_tileops.rowwise.schedule import Schedule, schedule_of
 
 from .accuracy import assert_accurate, to_float64
@@ -34,15 +35,20 @@ def evaluating():
 
 
 def check_rounds(fusion):
-    """Every reduction is made once, in a round after those that it depends on."""
+    """Every reduction is made once, in a round after those that it depends on, from inputs
+    that are loaded whole."""
     numbers = tuple(None if hasattr(port, "dims") else torch.float32 for port in fusion.inputs)
     schedule = schedule_of(fusion, numbers, 90)
     assert isinstance(schedule, Schedule), schedule
     expression, done = schedule.formula.expression, []
     reducers = {value for value, node in expression.numbered() if node.op in REDUCERS}
+    gathers = {value for value, node in expression.numbered() if node.op == "gather"}
+    tables = {operand.value for _, operand in schedule.inputs if operand.role == TABLE}
     for folds in schedule.rounds:
-        assert reducers & needed_for(expression, [fold.operand for fold in folds]) <= set(done)
-        done += [value for fold in folds for _, value in fold.results]
+        operands = [operand for fold in folds for operand in fold.operands]
+        assert reducers & needed_for(expression, operands) <= set(done)
+        assert not tables & needed_for(expression, operands, reducers | gathers)
+        done += [value for fold in folds for value in fold.values]
     assert sorted(done) == sorted(reducers)
 
 

@@ -91,7 +91,7 @@ class Entry:
 def _spoiled(args, kwargs):
     """A call with one argument of another shape, dtype, value or type."""
     for i, arg in enumerate(args):
-        others = ["text"] if isinstance(arg, torch.dtype) else ["text", 7, [7]]
+        others = ["text"] if isinstance(arg, torch.dtype) else [2.5, 7, [7]]
         if isinstance(arg, torch.Tensor):
             others = ["text", arg.new_ones(3, 2, 11), arg.to(torch.int32)][: 3 if i == 0 else 2]
         yield from (((*args[:i], other, *args[i + 1 :]), kwargs) for other in others)

@@ -7,15 +7,21 @@ from collections.abc import Sequence
 import torch
 
 from ..elementwise import routes
-from ..elementwise.planner import Input, job_for, kind_of
-from ..elementwise.problem import Job, Operand
+from ..elementwise.planner import Input, kind_of, problem_for
+from ..elementwise.problem import Problem, Site
 from ..elementwise.routes import Routed
 from ..expr.graph import Expression, Node
 from ..expr.types import Formula, Type, formula_for
 from ..primitives.hardware import VECTOR_BYTES
 from ..runtime.dims import Dim, coalesce
-from ..runtime.geometry import Geometry, Gpu, Target, contiguous_strides
-from ..runtime.layout import Layout, broadcast_shape, dense_strides, result_layout
+from ..runtime.geometry import Geometry, Gpu, Target
+from ..runtime.layout import (
+    Layout,
+    broadcast_shape,
+    contiguous_strides,
+    dense_strides,
+    result_layout,
+)
 from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_address
 
 CARRIERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64, 16: torch.complex128}
@@ -112,10 +118,10 @@ def _route(
     if 0 in destination.shape:
         return "empty", ()
 
-    output = Operand(address, dtype.itemsize, destination.misalignment)
-    job = job_for(name, formula, destination[:2], [output], inputs, addresses)
+    output = Site(address, dtype.itemsize, destination.misalignment)
+    problem = problem_for(name, formula, destination[:2], [output], inputs, addresses)
     return routes.route(
-        target, _with_rows_as_elements(job) if is_move and len(inputs) == 1 else job
+        target, _with_rows_as_elements(problem) if is_move and len(inputs) == 1 else problem
     )
 
 
@@ -125,16 +131,16 @@ def _move(itemsize: int, *mask: Type) -> Formula:
     return Formula(Expression(1 + len(mask), (), (0,)), (moved, *mask), masked=bool(mask))
 
 
-def _with_rows_as_elements(job: Job) -> Job:
+def _with_rows_as_elements(problem: Problem) -> Problem:
     """Rows that fit one aligned access move as single elements, and so can be transposed."""
-    (length, steps), *outer = job.dims
-    (output,), (source,) = job.outputs, job.tensors
+    (length, steps), *outer = problem.dims
+    (output,), (source,) = problem.outputs, problem.tensors
     width = length * output.itemsize
     if not outer or steps != (1, 1) or VECTOR_BYTES % width:
-        return job
+        return problem
     strides = [stride * output.itemsize for dim in outer for stride in dim.strides]
     if math.gcd(output.misalignment, source.misalignment, *strides) % width:
-        return job
+        return problem
     dims = [Dim(size, (to // length, of // length)) for size, (to, of) in outer]
     operands = [[x._replace(itemsize=width)] for x in (output, source)]
-    return Job(job.name, _move(width), dims, *operands)
+    return Problem(problem.name, _move(width), dims, *operands)

@@ -12,9 +12,9 @@ from ..primitives.memory import Words, load_cover, load_global
 from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
-from . import steps
+from . import access
+from .access import Tensor, Unit
 from .params import Access, Config, Params
-from .steps import Tensor, Unit
 
 
 @cute.kernel
@@ -34,7 +34,7 @@ def flat_kernel(p: Params, setup: Constexpr) -> None:
 
 def _ahead(p: Params, config: Config) -> Value:
     """The elements by which the first unit starts ahead of the row."""
-    return steps.output_position(p, config) & config.vector - 1
+    return access.output_position(p, config) & config.vector - 1
 
 
 def _is_in_body(p: Params, config: Config, first: Value) -> Value:
@@ -46,30 +46,30 @@ def _ends(p: Params, config: Config) -> None:
     element = select(thread < reach, thread, p.length - 2 * reach + thread)
     live = (element < p.length) & ((thread < reach) | (element >= reach))
     first = element - (element + _ahead(p, config) & config.vector - 1)
-    tensors, (located,) = steps.tensors_of(config), steps.locate(p, [Uint32(element)], 0)[1]
+    tensors, (located,) = access.tensors_of(config), access.locate(p, [Uint32(element)], 0)[1]
     offsets = [element if x.access == Access.VECTOR else located[x.column] for x in tensors]
     unit = Unit([element, *offsets], element, p.length, live & ~_is_in_body(p, config, first))
     loaded = {x.position: _load_element(p, x, unit.offsets, unit) for x in tensors}
-    steps.compute_and_store(p, config._replace(vector=1), unit, loaded)
+    access.compute_and_store(p, config._replace(vector=1), unit, loaded)
 
 
 def _body(p: Params, config: Config) -> None:
     """The long loads go first, so that finding the gathered elements overlaps them."""
     count, threads = config.units_per_thread, config.threads
     start = (cute.arch.block_idx()[0] - 1) * (count * threads) + cute.arch.thread_idx()[0]
-    tensors, units = steps.tensors_of(config), []
+    tensors, units = access.tensors_of(config), []
     for turn in range(count):
         first = (start + turn * threads) * config.vector - _ahead(p, config)
         offsets = [first if x.access == Access.VECTOR else Int32(0) for x in tensors]
         units.append(Unit([first, *offsets], first, p.length, _is_in_body(p, config, first)))
 
-    runs = [x for x in tensors if steps.is_shiftable(config, x)]
+    runs = [x for x in tensors if access.is_shiftable(config, x)]
     covers = [[_load_cover(p, config, x, unit) for x in runs] for unit in units]
     others = [_load_singly(p, config, [x for x in tensors if x not in runs], u) for u in units]
     for unit, cover, elements in zip(units, covers, others, strict=True):
         loaded = {x.position: join_elements(each, x.itemsize) for x, each in elements.items()}
         loaded |= {x.position: _cut(p, config, x, w) for x, w in zip(runs, cover, strict=True)}
-        steps.compute_and_store(p, config, unit, loaded)
+        access.compute_and_store(p, config, unit, loaded)
 
 
 def _shift(p: Params, config: Config, x: Tensor) -> Value:
@@ -79,7 +79,7 @@ def _shift(p: Params, config: Config, x: Tensor) -> Value:
 
 
 def _load_cover(p: Params, config: Config, x: Tensor, unit: Unit) -> Words:
-    address = steps.address_in(p, x, unit.offsets)
+    address = access.address_in(p, x, unit.offsets)
     return load_cover(address, config.vector * x.itemsize, _shift(p, config, x), unit.live)
 
 
@@ -98,14 +98,14 @@ def _load_singly(
     places: dict[Access, list[Any]] = {
         Access.ELEMENT: [unit.offsets],
         Access.VECTOR: [[offset + i for offset in unit.offsets] for i in range(config.vector)],
-        Access.GATHERED: steps.locate(p, numbers, min(config.minor_axes, 1))[1],
+        Access.GATHERED: access.locate(p, numbers, min(config.minor_axes, 1))[1],
     }
     return {x: [_load_element(p, x, at, unit) for at in places[x.access]] for x in tensors}
 
 
 def _load_element(p: Params, x: Tensor, offsets: list[Value], unit: Unit) -> Words:
-    return load_global(steps.address_in(p, x, offsets), 8 * x.itemsize, unit.live)
+    return load_global(access.address_in(p, x, offsets), 8 * x.itemsize, unit.live)
 
 
 def program(config: Config, arch: int) -> Program:
-    return steps.program(flat_kernel, config, arch)
+    return access.program(flat_kernel, config, arch)

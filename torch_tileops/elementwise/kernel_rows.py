@@ -4,7 +4,7 @@ from cutlass import Constexpr, Int32, Uint32, cute
 
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
-from . import steps
+from . import access
 from .params import Config, Params
 
 
@@ -22,22 +22,22 @@ def _run(p: Params, config: Config, arch: int) -> None:
     count, threads = config.units_per_thread, config.threads
     start = Uint32(cute.arch.block_idx()[0] * (count * threads) + cute.arch.thread_idx()[0])
     numbers = [start + Uint32(i * threads) for i in range(count)]
-    (places,), offsets = steps.locate(p, numbers, 1)
+    (places,), offsets = access.locate(p, numbers, 1)
     units = [
-        steps.unit_at(p, config, offset, Int32(place) * config.vector, Int32(number) < p.count)
+        access.unit_at(p, config, offset, Int32(place) * config.vector, Int32(number) < p.count)
         for number, place, offset in zip(numbers, places, offsets, strict=True)
     ]
 
     follow_previous_kernel(arch)
-    tensors = steps.tensors_of(config)
-    pending = [[steps.start_load(p, config, x, unit) for x in tensors] for unit in units]
+    tensors = access.tensors_of(config)
+    pending = [[access.start_load(p, config, x, unit) for x in tensors] for unit in units]
     for unit, loads in zip(units, pending, strict=True):
         loaded = {
-            x.position: steps.finish_load(p, config, x, unit, words)
+            x.position: access.finish_load(p, config, x, unit, words)
             for x, words in zip(tensors, loads, strict=True)
         }
-        steps.compute_and_store(p, config, unit, loaded)
+        access.compute_and_store(p, config, unit, loaded)
 
 
 def program(config: Config, arch: int) -> Program:
-    return steps.program(rows_kernel, config, arch)
+    return access.program(rows_kernel, config, arch)

@@ -15,9 +15,9 @@ from ..primitives.ptx import Value, address_of
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from ..runtime.plan import ceil_div
-from . import steps
+from . import access
+from .access import Tensor, Unit
 from .params import Access, Config, Params
-from .steps import Tensor, Unit
 
 
 @cute.kernel
@@ -42,12 +42,12 @@ def _run(cta: "_Cta", arch: int) -> None:
     cute.arch.sync_threads()
 
     places = [cta.place(turn) for turn in range(config.units_per_thread)]
-    pending = [[steps.start_load(p, config, x, unit) for x in cta.direct] for unit, _ in places]
+    pending = [[access.start_load(p, config, x, unit) for x in cta.direct] for unit, _ in places]
     for (unit, row), loads in zip(places, pending, strict=True):
         loaded = {lines.x.position: lines.collect(unit, row) for lines in cta.staged}
         for x, words in zip(cta.direct, loads, strict=True):
-            loaded[x.position] = steps.finish_load(p, config, x, unit, words)
-        steps.compute_and_store(p, config, unit, loaded)
+            loaded[x.position] = access.finish_load(p, config, x, unit, words)
+        access.compute_and_store(p, config, unit, loaded)
 
 
 class _Cta:
@@ -57,11 +57,11 @@ class _Cta:
         assert config.tile is not None
         self.p, self.config, self.tile = p, config, config.tile
         self.thread = cute.arch.thread_idx()[0]
-        (along, down), (self.offsets,) = steps.locate(p, [Uint32(cute.arch.block_idx()[0])], 2)
+        (along, down), (self.offsets,) = access.locate(p, [Uint32(cute.arch.block_idx()[0])], 2)
         self.column = Int32(along[0]) * (self.tile.units * config.vector)
         self.row = Int32(down[0]) * self.tile.rows
 
-        smem, tensors = cutlass.memory.SmemAllocator(), steps.tensors_of(config)
+        smem, tensors = cutlass.memory.SmemAllocator(), access.tensors_of(config)
         self.direct = [x for x in tensors if x.access != Access.STAGED]
         self.staged = [_Lines(self, x, smem) for x in tensors if x.access == Access.STAGED]
 
@@ -85,7 +85,7 @@ class _Cta:
         live = self.row + row + further < p.count
         if not config.peel:
             live &= self.column + column < p.length
-        return steps.unit_at(p, config, offsets, self.column + column, live), row + further
+        return access.unit_at(p, config, offsets, self.column + column, live), row + further
 
 
 class _Lines:
@@ -101,7 +101,7 @@ class _Lines:
         size = self.count // config.vector * self.unit_bytes
         self.shared = address_of(smem.allocate_array(Uint8, size, byte_alignment=128).raw_ptr())
         self.stride = Int64(p.cross[x.column]) * x.itemsize
-        first = steps.address_in(p, x, cta.offsets)
+        first = access.address_in(p, x, cta.offsets)
         self.source = first + Int64(cta.column - config.peel) * self.stride
 
     def _address(self, line: Value) -> Value:
@@ -179,4 +179,4 @@ class _Lines:
 
 
 def program(config: Config, arch: int) -> Program:
-    return steps.program(transpose_kernel, config, arch)
+    return access.program(transpose_kernel, config, arch)

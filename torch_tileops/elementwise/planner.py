@@ -12,7 +12,7 @@ from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.layout import Layout, expanded_strides, is_row_major, result_layout
 from ..runtime.plan import Bound, Buffer, Decline, Launch, Plan, Reference, buffer_address
 from . import routes
-from .problem import Job, Operand
+from .problem import Problem, Site
 
 Input = Geometry | Scalar
 
@@ -41,9 +41,9 @@ def plan_expression(
         if 0 in layout[0]:
             continue
         typed, used = _part(formula, *members)
-        outputs = [Operand(buffer_address(i), buffers[i].dtype.itemsize, 0) for i in members]
-        job = job_for(name, typed, layout, outputs, [inputs[i] for i in used])
-        routed = routes.route(target, job)
+        outputs = [Site(buffer_address(i), buffers[i].dtype.itemsize, 0) for i in members]
+        problem = problem_for(name, typed, layout, outputs, [inputs[i] for i in used])
+        routed = routes.route(target, problem)
         if isinstance(routed, Decline):
             return routed
         route = routed[0]
@@ -119,23 +119,23 @@ def _part(formula: Formula, *members: int) -> tuple[Formula, list[int]]:
     return formula._replace(expression=restricted(expression, outputs, used), types=types), used
 
 
-def job_for(
+def problem_for(
     name: str,
     formula: Formula,
     layout: Layout,
-    outputs: Sequence[Operand],
+    outputs: Sequence[Site],
     inputs: Sequence[Input],
     addresses: Sequence[Reference] = (),
-) -> Job:
+) -> Problem:
     """`addresses` replaces those of the first inputs, which are otherwise the call's arguments."""
     shape, strides = layout[0], [layout[1]]
-    operands: list[Operand | Reference] = []
+    operands: list[Site | Reference] = []
     for i, x in enumerate(inputs):
         if isinstance(x, Geometry):
             strides.append(expanded_strides(x.shape, x.strides, shape))
             address = addresses[i] if i < len(addresses) else x.address
-            operands.append(Operand(address, x.dtype.itemsize, x.misalignment))
+            operands.append(Site(address, x.dtype.itemsize, x.misalignment))
         else:
             is_float = formula.types[i].dtype.is_floating_point
             operands.append(x.as_float64 if is_float else x.as_int64)
-    return Job(name, formula, coalesce(shape, strides, reorder=True), outputs, operands)
+    return Problem(name, formula, coalesce(shape, strides, reorder=True), outputs, operands)

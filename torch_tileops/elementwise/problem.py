@@ -18,17 +18,17 @@ BY_STEP = {0: Access.ELEMENT, 1: Access.VECTOR}
 _ITEMSIZE = operator.attrgetter("itemsize")
 
 
-class Operand(NamedTuple):
+class Site(NamedTuple):
     address: Reference
     itemsize: int
     misalignment: int
 
-    def advanced(self, elements: int) -> "Operand":
+    def advanced(self, elements: int) -> "Site":
         offset = elements * self.itemsize
-        return Operand(self.address + offset, self.itemsize, (self.misalignment + offset) % 32)
+        return Site(self.address + offset, self.itemsize, (self.misalignment + offset) % 32)
 
 
-class Job:
+class Problem:
     """The space is not empty. A column is an operand's place in a dimension's strides."""
 
     def __init__(
@@ -36,12 +36,12 @@ class Job:
         name: str,
         formula: Formula,
         dims: list[Dim],
-        outputs: Sequence[Operand],
-        inputs: Sequence[Operand | Reference],
+        outputs: Sequence[Site],
+        inputs: Sequence[Site | Reference],
     ) -> None:
         """Among `inputs`, a bare `Reference` is a scalar."""
         self.name, self.formula, self.outputs, self.inputs = name, formula, outputs, inputs
-        self.tensors = [x for x in inputs if isinstance(x, Operand)]
+        self.tensors = [x for x in inputs if isinstance(x, Site)]
         self.dims = dims or [Dim(1, (1,) * (1 + len(self.tensors)))]
         self.operands = [outputs[0], *self.tensors]
         self.length, self.steps = self.dims[0]
@@ -51,13 +51,13 @@ class Job:
             for column, stride in enumerate(strides):
                 self.extents[column] += (size - 1) * stride
 
-    def part(self, dim: int, start: int, count: int) -> "Job":
+    def part(self, dim: int, start: int, count: int) -> "Problem":
         strides = self.dims[dim].strides
         dims = join([*self.dims[:dim], (count, strides), *self.dims[dim + 1 :]])
         offsets = iter([start * stride for stride in strides[1:]])
         outputs = [output.advanced(start * strides[0]) for output in self.outputs]
-        inputs = [x.advanced(next(offsets)) if isinstance(x, Operand) else x for x in self.inputs]
-        return Job(self.name, self.formula, dims, outputs, inputs)
+        inputs = [x.advanced(next(offsets)) if isinstance(x, Site) else x for x in self.inputs]
+        return Problem(self.name, self.formula, dims, outputs, inputs)
 
     def vector(self, accesses: Sequence[Access], access_bytes: int) -> int:
         """One access of the widest operand. Inputs may take two, to spare outputs narrow stores."""
@@ -100,7 +100,7 @@ class Job:
         if len(accesses) == len(self.inputs):
             return tuple(accesses)
         kinds = iter(accesses)
-        return tuple([next(kinds) if type(x) is Operand else Access.SCALAR for x in self.inputs])
+        return tuple([next(kinds) if type(x) is Site else Access.SCALAR for x in self.inputs])
 
     def params(
         self,
@@ -114,7 +114,7 @@ class Job:
         minor += [_padding(len(self.steps))] * (config.minor_axes - len(minor))
         return Params(
             tuple([output.address for output in self.outputs]),
-            tuple([x.address if isinstance(x, Operand) else x for x in self.inputs]),
+            tuple([x.address if isinstance(x, Site) else x for x in self.inputs]),
             tuple(self.extents[1:]) if config.peel else (),
             tuple(minor),
             axes[-1].strides,

@@ -1,4 +1,4 @@
-"""Turns a job into launches. Copies use this too."""
+"""Turns a problem into launches. Copies use this too."""
 
 import functools
 import math
@@ -11,7 +11,7 @@ from ..runtime.geometry import Target
 from ..runtime.plan import Decline, KernelSpec, Launch, ceil_div, ceil_power_of_two
 from . import ROUTES, tiles
 from .params import Access, Config
-from .problem import BY_STEP, Job, minor_axes
+from .problem import BY_STEP, Problem, minor_axes
 
 ROWS_KERNEL, FLAT_KERNEL = f"{__package__}.kernel_rows", f"{__package__}.kernel_flat"
 
@@ -38,88 +38,91 @@ MIN_PEELED_UNITS = 8
 Routed = tuple[str, tuple[Launch, ...]]
 
 
-def route(target: Target, job: Job) -> Routed | Decline:
-    """The first route that suits the job, unless the target names one."""
-    if max(job.elements, *job.extents) > MAX_ELEMENTS:
-        return _in_halves(target, job)
+def route(target: Target, problem: Problem) -> Routed | Decline:
+    """The first route that suits the problem, unless the target names one."""
+    if max(problem.elements, *problem.extents) > MAX_ELEMENTS:
+        return _in_halves(target, problem)
     # What one CTA covers is bound by its launch, and one strided kernel serves every layout.
-    is_tiny = len(job.dims) > 1 and job.elements <= math.prod(STRIDED)
+    is_tiny = len(problem.dims) > 1 and problem.elements <= math.prod(STRIDED)
     for name in (target.route,) if target.route else ROUTES[-1:] if is_tiny else ROUTES:
-        launch = _ROUTERS[name](target, job)
+        launch = _ROUTERS[name](target, problem)
         if launch is not None:
             return name, (launch,)
     return Decline(f"the route {target.route!r} does not suit these strides and addresses")
 
 
-def _in_halves(target: Target, job: Job) -> Routed | Decline:
-    spans = [(size - 1) * max(1, *strides) for size, strides in job.dims]
+def _in_halves(target: Target, problem: Problem) -> Routed | Decline:
+    spans = [(size - 1) * max(1, *strides) for size, strides in problem.dims]
     dim = spans.index(max(spans))
-    size = job.dims[dim].size
+    size = problem.dims[dim].size
     half = ceil_power_of_two(size) // 2  # Keeps the second part as aligned as the first.
     launches: tuple[Launch, ...] = ()
     for start, count in ((half, size - half), (0, half)):
-        routed = route(target, job.part(dim, start, count))
+        routed = route(target, problem.part(dim, start, count))
         if isinstance(routed, Decline):
             return routed
         launches = routed[1] + launches
     return routed[0], launches
 
 
-def _aligned(target: Target, job: Job) -> Launch | None:
-    accesses = _along_rows(job)
+def _aligned(target: Target, problem: Problem) -> Launch | None:
+    accesses = _along_rows(problem)
     if accesses is not None:
         has_wide = target.gpu.arch >= WIDE_ACCESS_ARCH
         for access_bytes in (2 * VECTOR_BYTES, VECTOR_BYTES) if has_wide else (VECTOR_BYTES,):
-            vector = job.vector(accesses, access_bytes)
-            if job.is_aligned(vector, access_bytes):
-                return _by_rows("aligned", job, accesses, vector, 0, access_bytes)
+            vector = problem.vector(accesses, access_bytes)
+            if problem.is_aligned(vector, access_bytes):
+                return _by_rows("aligned", problem, accesses, vector, 0, access_bytes)
     return None
 
 
-def _peeled(target: Target, job: Job) -> Launch | None:
-    accesses = _along_rows(job)
+def _peeled(target: Target, problem: Problem) -> Launch | None:
+    accesses = _along_rows(problem)
     if accesses is None:
         return None
-    vector = job.vector(accesses, VECTOR_BYTES)
-    if len(job.dims) == 1:
-        return _as_one_row("peeled", job, accesses, 0, _cta_for(job))
-    if job.length < (MIN_PEELED_UNITS if _is_dense(job) else 2) * vector and not target.route:
+    vector = problem.vector(accesses, VECTOR_BYTES)
+    if len(problem.dims) == 1:
+        return _as_one_row("peeled", problem, accesses, 0, _cta_for(problem))
+    if (
+        problem.length < (MIN_PEELED_UNITS if _is_dense(problem) else 2) * vector
+        and not target.route
+    ):
         return None
-    return _by_rows("peeled", job, accesses, vector, vector)
+    return _by_rows("peeled", problem, accesses, vector, vector)
 
 
-def _strided(target: Target, job: Job) -> Launch:
-    return _by_rows("strided", job, [Access.ELEMENT] * len(job.tensors), 1, 0)
+def _strided(target: Target, problem: Problem) -> Launch:
+    return _by_rows("strided", problem, [Access.ELEMENT] * len(problem.tensors), 1, 0)
 
 
-def _gathered(target: Target, job: Job) -> Launch | None:
+def _gathered(target: Target, problem: Problem) -> Launch | None:
     """The outputs are one long row, and so is each input that is laid out like them."""
-    if not _is_dense(job):
+    if not _is_dense(problem):
         return None
-    own, *columns = zip(*[dim.strides for dim in job.dims], strict=True)
+    own, *columns = zip(*[dim.strides for dim in problem.dims], strict=True)
     accesses = [
         Access.VECTOR if strides == own else Access.GATHERED if any(strides) else Access.ELEMENT
         for strides in columns
     ]
     if Access.GATHERED not in accesses:
         return None
-    return _as_one_row("gathered", job, accesses, minor_axes(len(job.dims)), LIGHT)
+    return _as_one_row("gathered", problem, accesses, minor_axes(len(problem.dims)), LIGHT)
 
 
 _ROUTERS = dict(zip(ROUTES, (tiles.launch, _aligned, _peeled, _gathered, _strided), strict=True))
 
 
-def _along_rows(job: Job) -> list[Access] | None:
+def _along_rows(problem: Problem) -> list[Access] | None:
     """How each tensor is read, if none has a step."""
-    if job.steps[0] != 1 or max(job.steps) != 1:
+    if problem.steps[0] != 1 or max(problem.steps) != 1:
         return None
-    return [BY_STEP[step] for step in job.steps[1:]]
+    return [BY_STEP[step] for step in problem.steps[1:]]
 
 
-def _is_dense(job: Job) -> bool:
+def _is_dense(problem: Problem) -> bool:
     """Of the outputs."""
     stride = 1
-    for size, strides in job.dims:
+    for size, strides in problem.dims:
         if strides[0] != stride:
             return False
         stride *= size
@@ -128,43 +131,47 @@ def _is_dense(job: Job) -> bool:
 
 def _by_rows(
     name: str,
-    job: Job,
+    problem: Problem,
     accesses: Sequence[Access],
     vector: int,
     peel: int,
     access_bytes: int = VECTOR_BYTES,
 ) -> Launch:
-    units = ceil_div(job.padded_length(peel), vector)
-    axes = [Dim(units, tuple([step * vector for step in job.steps])), *job.dims[1:]]
+    units = ceil_div(problem.padded_length(peel), vector)
+    axes = [Dim(units, tuple([step * vector for step in problem.steps])), *problem.dims[1:]]
     if name == "strided":
         minor, shape = minor_axes(len(axes)), STRIDED
     else:
         minor = minor_axes(len(axes)) if len(axes) > 1 else 0
         # Two units of several shifted inputs take so many registers that they lose 7%.
-        shape = LIGHT if peel and accesses.count(Access.VECTOR) > 1 else _cta_for(job)
+        shape = LIGHT if peel and accesses.count(Access.VECTOR) > 1 else _cta_for(problem)
     config = Config(
-        job.formula, job.with_scalars(accesses), vector, access_bytes, peel, minor, *shape
+        problem.formula, problem.with_scalars(accesses), vector, access_bytes, peel, minor, *shape
     )
     count = math.prod([dim.size for dim in axes])
-    spec = KernelSpec(f"{job.name}_{name}", ROWS_KERNEL, config)
+    spec = KernelSpec(f"{problem.name}_{name}", ROWS_KERNEL, config)
     grid = ceil_div(count, config.threads * config.units_per_thread)
-    return Launch(spec, grid, config.threads, job.params(config, axes, job.length, count))
+    return Launch(spec, grid, config.threads, problem.params(config, axes, problem.length, count))
 
 
 def _as_one_row(
-    name: str, job: Job, accesses: Sequence[Access], minor: int, shape: tuple[int, int]
+    name: str, problem: Problem, accesses: Sequence[Access], minor: int, shape: tuple[int, int]
 ) -> Launch:
-    vector = job.vector(accesses, VECTOR_BYTES)
-    config = Config(job.formula, job.with_scalars(accesses), vector, VECTOR_BYTES, 0, minor, *shape)
-    count = job.elements // vector if job.elements >= 3 * vector else 0  # Covers the body.
-    spec = KernelSpec(f"{job.name}_{name}", FLAT_KERNEL, config)
+    vector = problem.vector(accesses, VECTOR_BYTES)
+    config = Config(
+        problem.formula, problem.with_scalars(accesses), vector, VECTOR_BYTES, 0, minor, *shape
+    )
+    count = problem.elements // vector if problem.elements >= 3 * vector else 0  # Covers the body.
+    spec = KernelSpec(f"{problem.name}_{name}", FLAT_KERNEL, config)
     grid = 1 + ceil_div(count, config.threads * config.units_per_thread)
-    return Launch(spec, grid, config.threads, job.params(config, job.dims, job.elements, count))
+    return Launch(
+        spec, grid, config.threads, problem.params(config, problem.dims, problem.elements, count)
+    )
 
 
-def _cta_for(job: Job) -> tuple[int, int]:
-    moved = sum([x.itemsize for x in (*job.outputs, *job.tensors)])
-    return HEAVY if _cost(job.formula.expression) > moved else LIGHT
+def _cta_for(problem: Problem) -> tuple[int, int]:
+    moved = sum([x.itemsize for x in (*problem.outputs, *problem.tensors)])
+    return HEAVY if _cost(problem.formula.expression) > moved else LIGHT
 
 
 @functools.lru_cache(maxsize=1024)

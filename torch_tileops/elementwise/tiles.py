@@ -8,7 +8,7 @@ from ..runtime.dims import Dim
 from ..runtime.geometry import Target
 from ..runtime.plan import KernelSpec, Launch, ceil_div
 from .params import Access, Config, Tile
-from .problem import BY_STEP, Job, minor_axes
+from .problem import BY_STEP, Problem, minor_axes
 
 KERNEL = f"{__package__}.kernel_transpose"
 
@@ -30,21 +30,21 @@ RESIDENT_THREADS = 1536
 """For each multiprocessor. A copy or a cast fits the 40 registers that this leaves."""
 
 
-def launch(target: Target, job: Job) -> Launch | None:
+def launch(target: Target, problem: Problem) -> Launch | None:
     """Suits inputs with a step along the outputs' rows, if all run along one other dimension."""
-    staged = [column for column, step in enumerate(job.steps) if step > 1]
-    if job.steps[0] != 1 or not staged or (job.length < MIN_LENGTH and not target.route):
+    staged = [column for column, step in enumerate(problem.steps) if step > 1]
+    if problem.steps[0] != 1 or not staged or (problem.length < MIN_LENGTH and not target.route):
         return None
-    across = _crossing(job, staged)
+    across = _crossing(problem, staged)
     if across is None:
         return None
 
-    rows, strides = job.dims[across]
-    accesses = [BY_STEP.get(step, Access.STAGED) for step in job.steps[1:]]
-    sizes = [job.tensors[column - 1].itemsize for column in staged]
-    vector = min(job.vector(accesses, VECTOR_BYTES), VECTOR_BYTES // max(sizes))
-    peel = 0 if _is_aligned(job, vector, staged, across) else SECTOR_UNITS * vector
-    length = job.padded_length(peel)
+    rows, strides = problem.dims[across]
+    accesses = [BY_STEP.get(step, Access.STAGED) for step in problem.steps[1:]]
+    sizes = [problem.tensors[column - 1].itemsize for column in staged]
+    vector = min(problem.vector(accesses, VECTOR_BYTES), VECTOR_BYTES // max(sizes))
+    peel = 0 if _is_aligned(problem, vector, staged, across) else SECTOR_UNITS * vector
+    length = problem.padded_length(peel)
 
     for (units, chunks, threads), fill, room in (
         (LARGE, MIN_LARGE_FILL, MAX_LARGE_BYTES),
@@ -52,7 +52,7 @@ def launch(target: Target, job: Job) -> Launch | None:
     ):
         width, height = units * vector, chunks * VECTOR_BYTES // min(sizes)
         along, down = ceil_div(length, width), ceil_div(rows, height)
-        is_full = job.length * rows >= fill * along * width * down * height
+        is_full = problem.length * rows >= fill * along * width * down * height
         if is_full and _shared_bytes(width + peel, height, sizes) <= room:
             threads = min(threads, units * height)
             break
@@ -61,17 +61,17 @@ def launch(target: Target, job: Job) -> Launch | None:
 
     axes = [
         # The last tile may start past the end of a staged input, so the kernel adds that offset.
-        Dim(along, tuple([width if step == 1 else 0 for step in job.steps])),
+        Dim(along, tuple([width if step == 1 else 0 for step in problem.steps])),
         Dim(down, tuple([stride * min(height, rows - 1) for stride in strides])),
-        *job.dims[1:across],
-        *job.dims[across + 1 :],
+        *problem.dims[1:across],
+        *problem.dims[across + 1 :],
     ]
     if len(axes) == 2:  # The kernel reads both digits, and the outermost axis gives none.
         axes.append(Dim(1, strides))
-    is_copy = len(job.formula.types) <= 2
+    is_copy = len(problem.formula.types) <= 2
     config = Config(
-        job.formula,
-        job.with_scalars(accesses),
+        problem.formula,
+        problem.with_scalars(accesses),
         vector,
         VECTOR_BYTES,
         peel,
@@ -81,26 +81,30 @@ def launch(target: Target, job: Job) -> Launch | None:
         RESIDENT_THREADS // threads if is_copy else 1,
         Tile(units, height),
     )
-    cross = [step if step > 1 else stride for step, stride in zip(job.steps, strides, strict=True)]
-    spec = KernelSpec(f"{job.name}_transpose", KERNEL, config)
+    cross = [
+        step if step > 1 else stride for step, stride in zip(problem.steps, strides, strict=True)
+    ]
+    spec = KernelSpec(f"{problem.name}_transpose", KERNEL, config)
     grid = math.prod([axis.size for axis in axes])
-    return Launch(spec, grid, threads, job.params(config, axes, job.length, rows, tuple(cross)))
+    return Launch(
+        spec, grid, threads, problem.params(config, axes, problem.length, rows, tuple(cross))
+    )
 
 
-def _crossing(job: Job, staged: Sequence[int]) -> int | None:
-    for i, (_, strides) in enumerate(job.dims):
+def _crossing(problem: Problem, staged: Sequence[int]) -> int | None:
+    for i, (_, strides) in enumerate(problem.dims):
         if strides[staged[0]] == 1 and all(strides[column] == 1 for column in staged):
             return i
     return None
 
 
-def _is_aligned(job: Job, vector: int, staged: Sequence[int], across: int) -> bool:
+def _is_aligned(problem: Problem, vector: int, staged: Sequence[int], across: int) -> bool:
     for column in staged:
-        line = job.dims[across].size * job.tensors[column - 1].itemsize
-        if math.gcd(line, job.row_alignment(column, across)) < VECTOR_BYTES:
+        line = problem.dims[across].size * problem.tensors[column - 1].itemsize
+        if math.gcd(line, problem.row_alignment(column, across)) < VECTOR_BYTES:
             return False
-    sector = SECTOR_UNITS * vector * job.outputs[0].itemsize
-    return job.row_alignment(0) >= min(sector, 32) and job.is_aligned(vector, VECTOR_BYTES)
+    sector = SECTOR_UNITS * vector * problem.outputs[0].itemsize
+    return problem.row_alignment(0) >= min(sector, 32) and problem.is_aligned(vector, VECTOR_BYTES)
 
 
 def _shared_bytes(lines: int, height: int, itemsizes: Sequence[int]) -> int:

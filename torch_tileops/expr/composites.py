@@ -104,7 +104,11 @@ def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
 @composite()
 def masked_fill(input: Tensor, mask: Tensor, value: Any) -> Tensor:
     if isinstance(value, Tensor) or not input.is_floating_point():
-        value = primitive("cast", value, input.dtype)
+        value = (
+            torch.full((), value, dtype=input.dtype, device=input.device)
+            if isinstance(value, int | float)
+            else value.to(input.dtype)
+        )
     return torch.where(mask, value, input).contiguous()
 
 
@@ -142,7 +146,7 @@ def dims_of(x: Tensor, dim: Any) -> list[int]:
     return [int(each) for each in listed] if x.dim() else []
 
 
-def _kept(y: Tensor, dims: Sequence[int], keepdim: bool) -> Tensor:
+def _kept(y: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     return y if keepdim else y.squeeze(dims)
 
 
@@ -364,7 +368,7 @@ def _loss(name: str, terms: Function) -> None:
 def _reduction_of(options: dict[str, Any]) -> str:
     legacy = [options.pop(name, None) for name in ("size_average", "reduce")]
     reduction = options.pop("reduction", "mean")
-    return reduction if legacy == [None, None] else legacy_reduction(*legacy, emit_warning=False)
+    return reduction if legacy == [None, None] else legacy_reduction(legacy[0], legacy[1], False)
 
 
 def _divergence(x: Tensor, target: Tensor, log_target: bool = False) -> Tensor:

@@ -27,8 +27,10 @@ def evaluate(
             values.append(node.number)
             continue
         operation, args = OPERATIONS[node.op], [values[arg] for arg in node.args]
-        if node.detail and (operation.rule is Rule.CONVERT or node.op == "total"):
-            args.append(int(node.detail) if node.op == "total" else node.dtype)
+        if node.detail and operation.rule is Rule.CONVERT:
+            args.append(node.dtype)
+        elif node.op in ("total", "expected"):
+            args.append(node.detail)
         function = overrides.get(node.op) or operation.reference
         assert function, node.op
         values.append(function(*args))
@@ -103,15 +105,23 @@ def _on_rows(outer: list[int], width: int, like: Tensor) -> dict[str, Callable[.
     def gather(x: Tensor, at: Tensor, bound: Tensor) -> Tensor:
         return x.expand(*outer, width).gather(-1, at.expand(*outer, 1))
 
-    def total(x: Tensor, kept: int = 0) -> Tensor:
-        axes = list(range(kept, len(outer)))
+    def shifted(x: Tensor) -> Tensor:
+        return x - along("amax")(x.detach())
+
+    def expected(x: Tensor, *others: Any) -> Tensor:
+        pairs = zip(others[:-1], others[-1], strict=True)
+        return along("sum")(shifted(x).exp() * sum(shifted(z) * int(f"{s}1") for z, s in pairs))
+
+    def total(x: Tensor, kept: str) -> Tensor:
+        axes = list(range(int(kept or 0), len(outer)))
         return x.expand(*outer, -1).sum(axes, keepdim=True) if axes else x
 
     columns = torch.arange(width, dtype=torch.int32, device=like.device)
     return {
         **{name: along(name) for name in ("sum", "amax", "amin", "argmax", "argmin")},
         "centre": along("mean"),
-        "sum_exp": lambda x: along("sum")((x - along("amax")(x.detach())).exp()),
+        "sum_exp": lambda x: along("sum")(shifted(x).exp()),
+        "expected": expected,
         "squares": lambda x: along("sum")((x - along("mean")(x)).square()),
         "column": lambda: columns.view(*[1] * len(outer), width),
         "spread": spread,

@@ -260,7 +260,7 @@ def _with_spreads(fusion: Fusion) -> Expression:
 
 
 def _check_totals(fusion: Fusion, require_grad: Sequence[bool]) -> None:
-    """What follows a sum over the rows runs once, after them, so it can use none of their values."""
+    """What follows a sum over the rows runs once, after them, and can use none of their values."""
     expression, later = fusion.expression, after_totals(fusion.expression)
     is_fixed = [
         not (isinstance(port, Port) and port.axes) and not (flag and torch.is_grad_enabled())

@@ -47,13 +47,13 @@ def primitive(op: str, *operands: Any) -> Tensor:
 
 
 @_intrinsic
-def sum_exp(x: Tensor, dims: Sequence[int]) -> Tensor:
+def sum_exp(x: Tensor, dims: list[int]) -> Tensor:
     """Of `x` less its maximum. It has no derivative of its own: see `derived`."""
     return (x - x.detach().amax(dims, keepdim=True)).exp().sum(dims, keepdim=True)
 
 
 @_intrinsic
-def moments(x: Tensor, dims: Sequence[int]) -> tuple[Tensor, Tensor]:
+def moments(x: Tensor, dims: list[int]) -> tuple[Tensor, Tensor]:
     """The mean, and the sum of the squared distances from it."""
     mean = x.mean(dims, keepdim=True)
     return mean, (x - mean).square().sum(dims, keepdim=True)
@@ -72,7 +72,7 @@ def share(x: Tensor, dims: Sequence[int] = LAST) -> Any:
 
 @_intrinsic
 def derived(name: str, dims: Sequence[int], value: Tensor, *sources: Any) -> Tensor:
-    """`value`, whose gradient goes to the rows `dims` of the first source as `STATED[name]` says."""
+    """`value`, whose gradient goes to the first source as `STATED[name]` says, along `dims`."""
     return value
 
 

@@ -60,7 +60,7 @@ def _arithmetic(sign: str, function: Callable[..., Any]) -> tuple[Callable[..., 
     return lambda a, b: compute(a.host, a, b), lambda b, a: compute(b.host, a, b)
 
 
-def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
+def _pinning(function: Any) -> Callable[..., Any]:
     return lambda *args: function(*map(pinned, args))
 
 
@@ -80,7 +80,7 @@ class Passed:
     def __init__(self, host: Host, name: str, value: Any, origins: frozenset[str]) -> None:
         self.host, self.name, self.value, self.origins = host, name, value, origins
 
-    __class__ = property(lambda self: type(self.value))  # type: ignore[assignment]
+    __class__ = property(lambda self: type(self.value))
     __add__, __radd__ = _arithmetic("+", operator.add)
     __sub__, __rsub__ = _arithmetic("-", operator.sub)
     __mul__, __rmul__ = _arithmetic("*", operator.mul)
@@ -88,9 +88,8 @@ class Passed:
     __pow__, __rpow__ = _arithmetic("**", operator.pow)
     __truediv__, __rtruediv__ = _arithmetic("/", operator.truediv)
     __floordiv__, __rfloordiv__ = _arithmetic("//", operator.floordiv)
-    __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = [  # type: ignore[assignment]
-        _comparison(getattr(operator, name)) for name in ("lt", "le", "gt", "ge", "eq", "ne")
-    ]
+    __lt__, __le__, __eq__ = map(_comparison, (operator.lt, operator.le, operator.eq))
+    __gt__, __ge__, __ne__ = map(_comparison, (operator.gt, operator.ge, operator.ne))
     __bool__, __int__, __float__, __index__ = map(_pinning, (bool, int, float, operator.index))
     __hash__, __round__, __format__, __repr__ = map(_pinning, (hash, round, format, repr))
 

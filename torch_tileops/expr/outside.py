@@ -31,8 +31,8 @@ TRUSTED = (
 """Modules whose code neither reads nor changes anything that matters, but through the tracer."""
 PURE_MODULES = ("torch", "math", "_operator", "_functools", *compat.NAMESPACES)
 PURE_BUILTINS = frozenset(
-    "abs all any callable divmod format getattr hasattr isinstance issubclass iter len max min next "
-    "pow repr round sorted sum __new__".split()
+    "abs all any callable divmod format getattr hasattr isinstance issubclass iter len max min "
+    "next pow repr round sorted sum __new__".split()
     + list(compat.QUERIES)
 )
 PURE_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")

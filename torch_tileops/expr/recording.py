@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.geometry import PLAIN, contiguous_strides
-from ..runtime.layout import result_layout
+from ..runtime.geometry import PLAIN
+from ..runtime.layout import contiguous_strides, result_layout
 from ..runtime.operands import range_of, unwrapped
 from .axes import Axes, Dim
 from .fusion import Dims, Part

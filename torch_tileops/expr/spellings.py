@@ -285,7 +285,8 @@ _BINARY = (
     "bitwise_and bitwise_or bitwise_xor"
 ).split()
 _RESHAPES = (
-    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as broadcast_to"
+    "view view_as reshape reshape_as flatten unflatten squeeze unsqueeze expand expand_as "
+    "broadcast_to"
 ).split()
 
 STEPS: dict[str, Spelling] = {

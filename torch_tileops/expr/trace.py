@@ -54,7 +54,7 @@ METADATA = frozenset(
 )
 OF_DEVICE: dict[str, Callable[[torch.device], Any]] = {
     "device": lambda device: device,
-    **{f"is_{kind}": lambda d, kind=kind: d.type == kind for kind in ("cuda", "cpu", "meta")},  # type: ignore[misc]
+    **{f"is_{kind}": lambda d, kind=kind: d.type == kind for kind in ("cuda", "cpu", "meta")},
 }
 STATELESS = ("result_type", "promote_types", "device", *compat.QUERIES)
 READS = dict.fromkeys(
@@ -125,6 +125,7 @@ class Tracer(TorchFunctionMode):
             args, kwargs = compat.tree_map_only(Tensor, self._widened, (args, kwargs))
         is_tried = not self._depth and name not in MOVES and name not in UNTRIED
         tried = _try(func, args, kwargs) if is_tried else None
+        is_tried &= not (name in COMPOSITES and self._autocasts())  # Its steps may be widened.
         if name == "where" and func is Tensor.where:
             args[:2] = (args[1], args[0]) if len(args) > 1 else (kwargs.pop("condition"), args[0])
         result = self._record(name, args, kwargs)

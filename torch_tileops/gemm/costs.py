@@ -30,7 +30,7 @@ LINE_LOAD, STRADDLE_PENALTY = 1.56e-3, 1.6
 STORE = 3.7e-5
 """Per element of a tile."""
 WMMA_EXTRA_STEPS = 1.5
-"""Filling the pipeline and storing the tile take as long as so many steps."""
+"""Filling the pipeline and storing the tile take as long as so many items."""
 WMMA_UNSPLIT_FACTOR = 1.3
 """Measured on odd operands, when K is not split."""
 SECTOR = 16

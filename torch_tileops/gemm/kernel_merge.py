@@ -10,7 +10,7 @@ from ..primitives.convert import unpack
 from ..primitives.memory import load_global
 from ..primitives.sync import exchange, follow_previous_kernel
 from ..runtime.compiler import Program
-from . import steps
+from . import items
 from .params import MERGE_COLUMNS, MERGE_LOADS, MERGE_THREADS, Epilogue, MergeParams
 
 
@@ -49,10 +49,10 @@ def merge_kernel(p: MergeParams, setup: Constexpr) -> None:
 
     emits = (lane == 0) & (line < p.rows)
     columns = [vector * MERGE_COLUMNS + j for j in range(MERGE_COLUMNS)]
-    cells = [steps.Cell(row, column, emits & (column < sink.n)) for column in columns]
-    steps.emit(sink, setup.epilogue, batch, cells, sums)
+    cells = [items.Cell(row, column, emits & (column < sink.n)) for column in columns]
+    items.emit(sink, setup.epilogue, batch, cells, sums)
 
 
 def program(epilogue: Epilogue, arch: int) -> Program:
-    params = MergeParams(Int64(0), Int32(0), Int32(0), Int32(0), steps.sink_types())
+    params = MergeParams(Int64(0), Int32(0), Int32(0), Int32(0), items.sink_types())
     return Program(merge_kernel, params, Setup(epilogue, arch), MERGE_THREADS)

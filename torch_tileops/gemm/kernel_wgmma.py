@@ -14,7 +14,7 @@ from ..primitives.hardware import WARP
 from ..primitives.ptx import Value, address_of
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
-from . import steps, wgmma_epilogue
+from . import items, wgmma_epilogue
 from .params import (
     BARRIER_BYTES,
     BOX,
@@ -83,7 +83,7 @@ def _produce(config: Constexpr, p: WgmmaParams, maps: Any, full: Any, empty: Any
     box_bytes = ring.a_bytes + ring.b_bytes
     stage, phase = Int32(0), Int32(1)  # A new barrier counts as having finished phase 1.
     for index in range(cute.arch.block_idx()[0], p.work.items, cute.arch.grid_dim()[0]):
-        item = steps.locate(p.work, index, config)
+        item = items.locate(p.work, index, config)
         batches = [cutlass.min(item.batch, last) for last in p.last_batch]
         follow_previous_kernel(ARCH)
         for k in cutlass.range(item.k_start, item.k_stop, config.tile[2], unroll=1):
@@ -109,7 +109,7 @@ def _consume(
     is_leader = cute.arch.lane_idx() == 0
     stage, phase = Int32(0), Int32(0)
     for index in range(cute.arch.block_idx()[0], p.work.items, cute.arch.grid_dim()[0]):
-        item = steps.locate(p.work, index, config)
+        item = items.locate(p.work, index, config)
         follow_previous_kernel(ARCH)
         bias = wgmma_epilogue.load_bias(config, p.sink, item.column)
         sums = [Float32(0) for _ in range(config.tile[1] // 2)]
@@ -170,5 +170,5 @@ def _multiply(config: Config, sums: list[Value], a: Value, b: Value) -> list[Val
 
 def program(config: Config, arch: int) -> Program:
     ring = Ring._make([Int32(0) for _ in Ring._fields])
-    params = WgmmaParams(ring, (Int32(0), Int32(0)), steps.work_types(), steps.sink_types())
+    params = WgmmaParams(ring, (Int32(0), Int32(0)), items.work_types(), items.sink_types())
     return Program(wgmma_kernel, params, config, wgmma_threads(config), tensor_maps=3)

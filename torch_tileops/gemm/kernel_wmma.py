@@ -14,10 +14,10 @@ from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..primitives.wmma import SIDE, Fragment
 from ..runtime.compiler import Program
-from . import steps, wmma_streams
+from . import items, wmma_streams
 from .params import (
     Config,
-    Operand,
+    Lines,
     Sink,
     WmmaParams,
     wmma_pitch,
@@ -49,7 +49,7 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
         stages * wmma_streams.stage_elements(config),
         byte_alignment=128,
     )
-    item = steps.locate(p.work, cute.arch.block_idx()[0], config)
+    item = items.locate(p.work, cute.arch.block_idx()[0], config)
     streams = [
         wmma_streams.stream_of(config, 0, p.a, item.batch, item.row, p.sink.m, ring),
         wmma_streams.stream_of(config, 1, p.b, item.batch, item.column, p.sink.n, ring),
@@ -145,13 +145,13 @@ def _store_strip(
         for i in cutlass.range_constexpr(CELLS_IN_FLIGHT):
             down, across = divide_unsigned(start + i * WARP, width)
             inside = (row + down < sink.m) & (column + across < sink.n)
-            cells.append(steps.Cell(row + down, column + across, inside))
+            cells.append(items.Cell(row + down, column + across, inside))
             sums.append(slab[down * pitch + across])
-        steps.emit(sink, config.epilogue, plane, cells, sums)
+        items.emit(sink, config.epilogue, plane, cells, sums)
     cute.arch.sync_warp()
 
 
 def program(config: Config, arch: int) -> Program:
-    a, b = (Operand(Int64(0), Int64(0), Int64(0), Int64(0), Int32(0)) for _ in range(2))
-    params = WmmaParams(a, b, steps.work_types(), steps.sink_types())
+    a, b = (Lines(Int64(0), Int64(0), Int64(0), Int64(0), Int32(0)) for _ in range(2))
+    params = WmmaParams(a, b, items.work_types(), items.sink_types())
     return Program(wmma_kernel, params, Setup(config, arch), math.prod(wmma_warps(config)) * WARP)

@@ -8,14 +8,12 @@ import torch
 from ..primitives.hardware import WARP
 from ..runtime.geometry import Gpu
 from ..runtime.plan import (
-    Buffer,
     KernelSpec,
     Launch,
+    PlanBuilder,
     Reference,
     TensorMap,
-    buffer_address,
     ceil_div,
-    scratch_bytes,
 )
 from .params import (
     BOX,
@@ -28,8 +26,8 @@ from .params import (
     WARP_ROWS,
     Config,
     Epilogue,
+    Lines,
     MergeParams,
-    Operand,
     Ring,
     Sink,
     WgmmaParams,
@@ -55,31 +53,15 @@ MAX_MERGE_SHIFT = 4
 """With 16 lanes on the splits, a warp still reads whole 32-byte sectors."""
 
 
-class Scratch:
-    """A plan's temporaries. They share one buffer, since each allocation costs host time."""
-
-    def __init__(self, index: int) -> None:
-        self._start, self._bytes = buffer_address(index), 0
-
-    def reserve(self, count: int) -> Reference:
-        address = self._start + self._bytes
-        self._bytes += round_up(count, LINE_BYTES)
-        return address
-
-    @property
-    def buffers(self) -> tuple[Buffer, ...]:
-        return (scratch_bytes(self._bytes),) if self._bytes else ()
-
-
 def multiply(
-    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, result: Reference, scratch: Scratch
+    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, result: Reference, builder: PlanBuilder
 ) -> list[Launch]:
     name, work = f"{problem.name}_{route}", _work(problem, route, tiles)
     sink, epilogue = _sink(problem, result)
     merges = []
     if work.splits > 1:
         pitch = round_up(problem.n, MERGE_COLUMNS)
-        parts = scratch.reserve(4 * problem.batch * work.splits * problem.m * pitch)
+        parts = builder.scratch(4 * problem.batch * work.splits * problem.m * pitch)
         merges.append(_merge(name, problem, parts, work.splits, sink, epilogue))
         sink = Sink(parts, problem.m, problem.n, pitch, 0, 0, 0, ONE, ONE)
         epilogue = Epilogue(torch.float32)
@@ -137,7 +119,7 @@ def _wmma(
     variant = "aligned" if problem.is_aligned else "shifted"
     config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant, tiles.stages)
     a, b = [
-        Operand(x.address, x.end, x.batch_stride, x.line_stride, int(not x.is_aligned))
+        Lines(x.address, x.end, x.batch_stride, x.line_stride, int(not x.is_aligned))
         for x in (problem.a, problem.b)
     ]
     down, across = wmma_warps(config)

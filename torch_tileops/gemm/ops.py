@@ -13,7 +13,7 @@ from ..runtime.operands import HALVES, autocasts
 from ..runtime.registry import define
 from . import ROUTES, gradients
 
-recipes = Deferred(__package__, "recipes")
+arguments = Deferred(__package__, "arguments")
 FACTORS = "*, Scalar beta=1, Scalar alpha=1"
 
 
@@ -60,26 +60,28 @@ def _declare(schema: str, planner: Callable[..., Any], gradient: Gradient) -> No
 
 # Overloads are tried in order and a miss is slow, so the usual one comes first.
 for name, planner, gradient in (
-    ("mm", recipes.mm, gradients.MM),
-    ("bmm", recipes.bmm, gradients.BMM),
+    ("mm", arguments.mm, gradients.MM),
+    ("bmm", arguments.bmm, gradients.BMM),
 ):
     _declare(f"{name}(Tensor self, Tensor mat2)", planner, gradient)
     _declare(f"{name}.dtype(Tensor self, Tensor mat2, ScalarType out_dtype)", planner, gradient)
 _declare(
     f"addmm(Tensor self, Tensor mat1, Tensor mat2, {FACTORS})",
-    lambda target, c, a, b, beta, alpha: recipes.addmm(target, c, a, b, None, beta, alpha),
+    lambda target, c, a, b, beta, alpha: arguments.addmm(target, c, a, b, None, beta, alpha),
     gradients.ADDMM,
 )
 _declare(
     f"addmm.dtype(Tensor self, Tensor mat1, Tensor mat2, ScalarType out_dtype, {FACTORS})",
-    recipes.addmm,
+    arguments.addmm,
     gradients.ADDMM,
 )
-_declare("linear(Tensor input, Tensor weight, Tensor? bias=None)", recipes.linear, gradients.LINEAR)
+_declare(
+    "linear(Tensor input, Tensor weight, Tensor? bias=None)", arguments.linear, gradients.LINEAR
+)
 define(
     Op(
         "_linear_backward(Tensor grad, Tensor input, Tensor weight) -> (Tensor, Tensor)",
-        recipes.linear_backward,
+        arguments.linear_backward,
         ROUTES,
         reference=gradients.of_linear_separately,
         part_of="linear",

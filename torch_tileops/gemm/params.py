@@ -92,7 +92,7 @@ class Sink(NamedTuple):
     beta: Any
 
 
-class Operand(NamedTuple):
+class Lines(NamedTuple):
     """For the WMMA kernel. Strides are in elements."""
 
     address: Any
@@ -105,8 +105,8 @@ class Operand(NamedTuple):
 
 
 class WmmaParams(NamedTuple):
-    a: Operand
-    b: Operand
+    a: Lines
+    b: Lines
     work: Work
     sink: Sink
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 
 from ..copies.planner import copy_launches
-from ..runtime.geometry import Geometry, Gpu, Target, contiguous_strides
-from ..runtime.plan import Buffer, Decline, Launch, Plan, Reference, buffer_address
+from ..runtime.geometry import Geometry, Gpu, Target
+from ..runtime.layout import contiguous_strides
+from ..runtime.plan import Buffer, Decline, Launch, Plan, PlanBuilder, Reference, buffer_address
 from . import costs, launches, tiling
-from .launches import Scratch
 from .params import BOX, ITEMSIZE, VECTOR
 from .problem import Matrix, Problem, round_up
 from .tiling import Tiling
@@ -40,7 +40,7 @@ def plan_products(target: Target, *problems: Problem) -> Plan | Decline:
         return Decline(f"the route {route} needs sm_{HOPPER}; name the route wmma")
     fresh = [p for p in problems if p.out is None]
     outputs = [Buffer(p.out_shape, contiguous_strides(p.out_shape), p.out_dtype) for p in fresh]
-    scratch, steps = Scratch(len(outputs)), list[Launch]()
+    builder, steps = PlanBuilder(outputs), list[Launch]()
     copies: dict[tuple[object, ...], Reference] = {}
 
     def aligned(x: Matrix, dtype: torch.dtype) -> Matrix:
@@ -48,7 +48,7 @@ def plan_products(target: Target, *problems: Problem) -> Plan | Decline:
             return x
         y, key = _packed(x), (x.address.index, x.shape, x.strides)
         if key not in copies:
-            copies[key] = scratch.reserve(y.matrices * y.lines * y.line_stride * ITEMSIZE)
+            copies[key] = builder.scratch(y.matrices * y.lines * y.line_stride * ITEMSIZE)
             source, copy = _views(x, y, dtype)
             steps.extend(copy_launches(gpu, source, x.address, copy, copies[key]))
         return y._replace(address=copies[key])
@@ -62,9 +62,9 @@ def plan_products(target: Target, *problems: Problem) -> Plan | Decline:
         if choice.repacks:
             p = p._replace(a=aligned(p.a, p.dtype), b=aligned(p.b, p.dtype))
         result = buffer_address(index) if p.out is None else p.out.address
-        steps += launches.multiply(gpu, p, choice.route, choice.tiles, result, scratch)
+        steps += launches.multiply(gpu, p, choice.route, choice.tiles, result, builder)
         route = choice.route
-    return Plan(route or "wmma", tuple(outputs), tuple(steps), scratch.buffers)
+    return builder.plan(route or "wmma", len(outputs), steps)
 
 
 def _choose(target: Target, p: Problem) -> Choice | Decline:

@@ -16,9 +16,9 @@ from ..primitives.hardware import VECTOR_BYTES, WARP
 from ..primitives.memory import load_global, load_shared, store_global, store_shared
 from ..primitives.ptx import Value
 from ..primitives.registers import update_in_place
-from . import steps
+from . import items
+from .items import Cell
 from .params import BOX, ITEMSIZE, VECTOR, WARP_ROWS, Config, Sink
-from .steps import Cell
 
 HALF = WARP_ROWS // 2
 ADDENDS_IN_FLIGHT = 32
@@ -41,7 +41,7 @@ def load_bias(config: Config, sink: Sink, column: Value) -> list[Value]:
     first = column + 2 * cute.arch.lane_idx()
     columns = [first + i + j for i in range(0, config.tile[1], 2 * WARP) for j in range(2)]
     cells = [Cell(Int32(0), column, column < sink.n) for column in columns]
-    return [steps.load_addend(sink, config.epilogue, cell)[0] for cell in cells]
+    return [items.load_addend(sink, config.epilogue, cell)[0] for cell in cells]
 
 
 def store(
@@ -54,7 +54,7 @@ def store(
     out_map: Any,
 ) -> None:
     if config.epilogue.access == "bias":
-        sums = steps.scale_and_add(sink, sums, _spread_bias(config, bias))
+        sums = items.scale_and_add(sink, sums, _spread_bias(config, bias))
     elif config.epilogue.addend is not None:
         sums = _add_matrix(config, sink, block, sums)
     if config.epilogue.out.itemsize > ITEMSIZE:
@@ -85,7 +85,7 @@ def _first_cell(sink: Sink, block: Block) -> tuple[Value, Value, Value, Value]:
 
 def _spread_bias(config: Config, bias: list[Value]) -> list[Value]:
     quarter = cute.arch.lane_idx() & 3
-    held = [steps.addend_values([word], config.epilogue)[0] for word in bias]
+    held = [items.addend_values([word], config.epilogue)[0] for word in bias]
     values = []
     for pair in range(0, config.tile[1] // 2, 4):
         mine = held[pair // WARP * 2 :][:2]
@@ -108,8 +108,8 @@ def _add_matrix(config: Config, sink: Sink, block: Block, sums: list[Value]) -> 
         for down, across in places[start // count : (start + ADDENDS_IN_FLIGHT) // count]:
             address = first + down * row_bytes + across * column_bytes
             words = load_global(address, 8 * size * count, (rows > down) & (columns > across))
-            addends += steps.addend_values(words, epilogue, count)
-        batch = steps.scale_and_add(sink, sums[start : start + len(addends)], addends)
+            addends += items.addend_values(words, epilogue, count)
+        batch = items.scale_and_add(sink, sums[start : start + len(addends)], addends)
         results += update_in_place("", batch, [])  # Pins these sums ahead of the next loads.
     return results
 
@@ -119,7 +119,7 @@ def _store_directly(config: Config, sink: Sink, block: Block, sums: list[Value])
     count = 2 if config.variant == "pairs" else 1
     row, column, rows, columns = _first_cell(sink, block)
     starts = [
-        steps.out_address(sink, config.epilogue, block.plane, row + down, column)
+        items.out_address(sink, config.epilogue, block.plane, row + down, column)
         for down in (0, HALF)
     ]
     for i, (down, across) in enumerate(_places(config, count)):
@@ -160,7 +160,7 @@ def _store_shifted(
     lane = cute.arch.lane_idx()
     down, quarter = divide_unsigned(lane, 4)
     pitch, length = (config.tile[1] + VECTOR) * ITEMSIZE, block.columns * ITEMSIZE
-    first = steps.out_address(sink, config.epilogue, block.plane, row, block.column)
+    first = items.out_address(sink, config.epilogue, block.plane, row, block.column)
     row_bytes = cutlass.Int64(sink.pitch) * ITEMSIZE
     start = first + down * row_bytes
     shift, line = Int32(start) & (VECTOR_BYTES - 1), staging + down * pitch

@@ -23,7 +23,7 @@ from .params import (
     ITEMSIZE,
     VECTOR,
     Config,
-    Operand,
+    Lines,
     wmma_pitch,
     wmma_tile_shape,
     wmma_warps,
@@ -71,7 +71,7 @@ def _own_lines(config: Config, operand: int) -> range:
 
 
 def stream_of(
-    config: Config, operand: int, x: Operand, batch: Value, row: Value, rows: Value, ring: Any
+    config: Config, operand: int, x: Lines, batch: Value, row: Value, rows: Value, ring: Any
 ) -> Stream:
     length = wmma_tile_shape(config, operand)[1]
     line, place = divide_unsigned(cute.arch.thread_idx()[0] * VECTOR, length)

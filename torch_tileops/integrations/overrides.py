@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..gemm import recipes as products
+from ..gemm import arguments as products
 from ..reductions import functions as reductions
 from ..rowwise import norms, softmax
 from ..runtime import compat

@@ -236,11 +236,11 @@ def _plan_rescale(
         return Decline("the factor is not one float32")
     if dtype not in FLOATS:
         return Decline(f"the result is {dtype}, not float16, bfloat16 or float32")
-    call = LibraryProblem("rescale", x.shape, max(len(x.shape) - 1, 0), len(x.shape))
-    call.read("x", x)
-    call.read_scalars("factor", factor.dtype, factor.address, ())
-    call.write("y", dtype)
-    return call.plan(target, library.rescale, 1)
+    problem = LibraryProblem("rescale", x.shape, max(len(x.shape) - 1, 0), len(x.shape))
+    problem.read("x", x)
+    problem.read_scalars("factor", factor.dtype, factor.address, ())
+    problem.write("y", dtype)
+    return problem.plan(target, library.rescale, 1)
 
 
 _ARGUMENTS = (

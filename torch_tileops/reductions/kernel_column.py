@@ -5,12 +5,13 @@ from collections.abc import Sequence
 import cutlass
 from cutlass import Constexpr, Int32, Int64, Uint32, cute
 
+from ..primitives import combine
 from ..primitives.arithmetic import minimum
 from ..primitives.memory import Words, load_global
 from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
-from . import steps
+from . import folding
 from .params import COLUMN_CTAS, COLUMN_THREADS, VECTORS_IN_FLIGHT, Config, Params
 from .traits import State, Trait
 
@@ -29,7 +30,7 @@ def column_kernel(p: Params, setup: Constexpr) -> None:
     source, trait = p.source, setup.trait.bound(p.sink.count, p.sink.scalar)
     config = setup.config
     vector, units = config.column_vector, config.column_units
-    shared = steps.shared_states(cutlass.memory.SmemAllocator(), trait, vector * units * PITCH)
+    shared = combine.shared_states(cutlass.memory.SmemAllocator(), trait, vector * units * PITCH)
     thread = cute.arch.thread_idx()[0]
     across, down = Int32(1) << p.shift, Int32(COLUMN_THREADS) >> p.shift
     cta, tiles = (
@@ -42,13 +43,13 @@ def column_kernel(p: Params, setup: Constexpr) -> None:
     starts = []
     for u in cutlass.range_constexpr(units):
         unit = minimum(first_unit + (u * across + (thread & (across - 1))), source.outer.count - 1)
-        starts.append(source.x.raw_ptr() + steps.locate(source.outer, unit)[0])
+        starts.append(source.x.raw_ptr() + folding.locate(source.outer, unit)[0])
 
     follow_previous_kernel(setup.arch)
     states = [trait.identity() for _ in range(vector * units)]
     row = split * (down * VECTORS_IN_FLIGHT) + (thread >> p.shift)
     while row < source.length:
-        left = steps.remaining(source.length - row)
+        left = folding.remaining(source.length - row)
         batch = []
         for i in cutlass.range_constexpr(VECTORS_IN_FLIGHT):
             offset = (row + i * down) * source.step
@@ -63,14 +64,14 @@ def column_kernel(p: Params, setup: Constexpr) -> None:
 
     # Halve the rows of threads until one is left.
     for k in cutlass.range_constexpr(vector * units):
-        steps.store_state(shared, k * PITCH + thread, states[k])
+        combine.store_state(shared, k * PITCH + thread, states[k])
     cute.arch.sync_threads()
     half, half_shift = Int32(COLUMN_THREADS // 2), Int32(COLUMN_THREADS.bit_length() - 2)
     while half >= across:
         for item in range(thread, half * (vector * units), COLUMN_THREADS):
             at = (item >> half_shift) * PITCH + (item & (half - 1))
-            pair = steps.load_state(shared, at), steps.load_state(shared, at + half)
-            steps.store_state(shared, at, trait.combine(*pair))
+            pair = combine.load_state(shared, at), combine.load_state(shared, at + half)
+            combine.store_state(shared, at, trait.combine(*pair))
         cute.arch.sync_threads()
         half, half_shift = half >> 1, half_shift - 1
 
@@ -79,9 +80,9 @@ def column_kernel(p: Params, setup: Constexpr) -> None:
         place, element = Int32(Uint32(column) // vector), column & (vector - 1)
         if first_unit + place < source.outer.count:
             at = ((place >> p.shift) * vector + element) * PITCH + (place & (across - 1))
-            slot = steps.locate(source.outer, first_unit + place)[1]
+            slot = folding.locate(source.outer, first_unit + place)[1]
             slot += element * p.column_out_stride + split * p.sink.results
-            steps.emit_part(trait, steps.load_state(shared, at), p, slot, p.splits)
+            folding.emit_part(trait, combine.load_state(shared, at), p, slot, p.splits)
 
 
 def _load_row(
@@ -100,7 +101,11 @@ def _fold_rows(
     down: Value,
 ) -> list[State]:
     rows = [
-        [x for words in loads for x in steps.values_in(words, config.column_vector, trait, config)]
+        [
+            x
+            for words in loads
+            for x in folding.values_in(words, config.column_vector, trait, config)
+        ]
         for loads in batch
     ]
     return [
@@ -110,5 +115,5 @@ def _fold_rows(
 
 
 def program(config: Config, arch: int) -> Program:
-    setup = steps.setup_for(config, arch)
-    return Program(column_kernel, steps.param_types(config), setup, COLUMN_THREADS, COLUMN_CTAS)
+    setup = folding.setup_for(config, arch)
+    return Program(column_kernel, folding.param_types(config), setup, COLUMN_THREADS, COLUMN_CTAS)

@@ -6,7 +6,7 @@ from cutlass import Constexpr, Int32, Int64, cute
 from ..primitives.arithmetic import select
 from ..primitives.hardware import MAX_THREADS
 from ..runtime.compiler import Program
-from . import steps
+from . import folding
 from .params import Config, Params
 
 
@@ -14,25 +14,25 @@ from .params import Config, Params
 def row_kernel(p: Params, setup: Constexpr) -> None:
     """A row has `1 << p.shift` threads. If that is more than a warp, it is the whole CTA."""
     source, trait = p.source, setup.trait.bound(p.sink.count, p.sink.scalar)
-    by_warp = steps.warp_states(cutlass.memory.SmemAllocator(), trait)
+    by_warp = folding.warp_states(cutlass.memory.SmemAllocator(), trait)
     thread, lanes = cute.arch.thread_idx()[0], Int32(1) << p.shift
     lane = thread & (lanes - 1)
     row = (Int64(cute.arch.block_idx()[0]) * cute.arch.block_dim()[0] + thread) >> Int64(p.shift)
-    offset, slot = steps.locate(source.outer, row)
+    offset, slot = folding.locate(source.outer, row)
     # Threads past the last row read nothing, but stay for the shuffles.
     length = select(row < source.outer.count, source.length, Int64(0))
 
     start, jump = source.x.raw_ptr() + offset, Int64(lanes * setup.config.row_loads)
-    ready = steps.destination(p.sink, slot)
-    state = steps.fold_row(
+    ready = folding.destination(p.sink, slot)
+    state = folding.fold_row(
         trait, setup, start, length, source.step, Int64(lane), lanes, jump, ready
     )
-    state = steps.combine_lanes(trait, state, lanes, by_warp)
+    state = folding.combine_lanes(trait, state, lanes, by_warp)
     if (lane == 0) & (row < source.outer.count):
-        steps.emit_part(trait, state, p, slot, Int32(1))
+        folding.emit_part(trait, state, p, slot, Int32(1))
 
 
 def program(config: Config, arch: int) -> Program:
     return Program(
-        row_kernel, steps.param_types(config), steps.setup_for(config, arch), MAX_THREADS
+        row_kernel, folding.param_types(config), folding.setup_for(config, arch), MAX_THREADS
     )

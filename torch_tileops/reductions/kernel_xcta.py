@@ -7,11 +7,12 @@ import cutlass
 import torch
 from cutlass import Constexpr, Int32, Int64, Uint32, const_expr, cute
 
+from ..primitives import combine
 from ..primitives.async_copy import expect_bytes
 from ..primitives.hardware import CLUSTER_ARCH, MAX_CLUSTER, MAX_THREADS, WARP
 from ..primitives.sync import open_mailboxes
 from ..runtime.compiler import Program
-from . import steps, user_traits
+from . import folding, user_traits
 from .params import Config, Params
 from .traits import State, Trait, bytes_of
 
@@ -29,12 +30,15 @@ def xcta_kernel(p: Params, setup: Constexpr) -> None:
     """
     source, trait = p.source, setup.trait.bound(p.sink.count, p.sink.scalar)
     smem = cutlass.memory.SmemAllocator()
-    by_warp, by_cta = steps.warp_states(smem, trait), steps.shared_states(smem, trait, MAX_CLUSTER)
+    by_warp, by_cta = (
+        folding.warp_states(smem, trait),
+        combine.shared_states(smem, trait, MAX_CLUSTER),
+    )
     mailbox = smem.allocate_array(Int64, 1)
     thread, lanes = cute.arch.thread_idx()[0], Int32(1) << p.shift
     cta = Uint32(cute.arch.block_idx()[0])
     row, split = Int64(cta // Uint32(p.splits)), Int32(cta % Uint32(p.splits))
-    offset, slot = steps.locate(source.outer, row)
+    offset, slot = folding.locate(source.outer, row)
     slot += split * p.sink.results
     clustered = (
         cute.arch.block_in_cluster_dim()[0] > 1 if const_expr(setup.arch >= CLUSTER_ARCH) else False
@@ -44,18 +48,18 @@ def xcta_kernel(p: Params, setup: Constexpr) -> None:
             open_mailboxes(mailbox, 1)
 
     start, tile = source.x.raw_ptr() + offset, Int64(lanes * setup.config.row_loads)
-    first, jump, ready = split * tile + thread, p.splits * tile, steps.destination(p.sink, slot)
-    state = steps.fold_row(
+    first, jump, ready = split * tile + thread, p.splits * tile, folding.destination(p.sink, slot)
+    state = folding.fold_row(
         trait, setup, start, source.length, source.step, first, lanes, jump, ready
     )
-    state = steps.combine_lanes(trait, state, lanes, by_warp)
+    state = folding.combine_lanes(trait, state, lanes, by_warp)
     parts = p.splits
     if const_expr(setup.arch >= CLUSTER_ARCH):
         if clustered:
             state = _combine_cluster(trait, state, split, p.splits, by_cta, mailbox)
             parts = Int32(1)
     if (thread == 0) & (split < parts):
-        steps.emit_part(trait, state, p, slot, parts)
+        folding.emit_part(trait, state, p, slot, parts)
 
 
 @cute.jit
@@ -66,18 +70,18 @@ def _combine_cluster(
     thread = cute.arch.thread_idx()[0]
     cute.arch.cluster_wait()  # The first CTA has opened its mailbox.
     if thread == 0:
-        steps.send_state(by_cta, rank, mailbox, 0, state)
+        combine.send_state(by_cta, rank, mailbox, 0, state)
     if (rank == 0) & (thread < WARP):
         if thread == 0:
             expect_bytes(mailbox, ctas * bytes_of(state))
         cute.arch.mbarrier_wait(mailbox, 0)
-        state = steps.combine_warp(trait, steps.load_state(by_cta, thread & (ctas - 1)), ctas)
+        state = folding.combine_warp(trait, combine.load_state(by_cta, thread & (ctas - 1)), ctas)
     return state
 
 
 def program(config: Config, arch: int) -> Program:
-    setup = steps.setup_for(config, arch)
-    return Program(xcta_kernel, steps.param_types(config), setup, MAX_THREADS)
+    setup = folding.setup_for(config, arch)
+    return Program(xcta_kernel, folding.param_types(config), setup, MAX_THREADS)
 
 
 def reduce_row_xcta(

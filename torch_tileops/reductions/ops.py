@@ -11,7 +11,7 @@ from ..runtime.operands import autocasts, float32_under_autocast
 from ..runtime.registry import define
 from . import ROUTES, gradients
 
-recipes = Deferred(__package__, "recipes")
+problem = Deferred(__package__, "problem")
 DIMS = "int[1]? dim=None, bool keepdim=False"
 DTYPE = "*, ScalarType? dtype=None"
 MOMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
@@ -44,21 +44,21 @@ for name, aten, trait, gradient, autocast in (
     ("mean", "mean.dim", "MeanOps", gradients.MEAN, None),
 ):
     schema = f"{name}(Tensor self, {DIMS}, {DTYPE}) -> Tensor"
-    planner = partial(recipes.accumulate, name, trait)
+    planner = partial(problem.accumulate, name, trait)
     _reduction(schema, aten, planner, gradient, autocast, partial(_in_eager, name))
 
 # Overloads are tried in order and a miss is slow, so the usual one comes first.
 _reduction(
     f"prod.dim_int(Tensor self, int dim, bool keepdim=False, {DTYPE}) -> Tensor",
     "prod.dim_int",
-    partial(recipes.accumulate, "prod", "ProdOps"),
+    partial(problem.accumulate, "prod", "ProdOps"),
     gradients.PROD,
     float32_under_autocast,
 )
 _reduction(
     f"prod(Tensor self, {DTYPE}) -> Tensor",
     "prod",
-    lambda target, x, dtype: recipes.accumulate("prod", "ProdOps", target, x, None, False, dtype),
+    lambda target, x, dtype: problem.accumulate("prod", "ProdOps", target, x, None, False, dtype),
     gradients.PROD,
     float32_under_autocast,
 )
@@ -67,31 +67,31 @@ for name, kind in (("max", "Max"), ("min", "Min")):
     _reduction(
         f"{name}.dim(Tensor self, int dim, bool keepdim=False) -> (Tensor values, Tensor indices)",
         f"{name}.dim",
-        partial(recipes.extremum, name, f"{kind}Ops"),
+        partial(problem.extremum, name, f"{kind}Ops"),
         gradients.INDEXED_EXTREMUM,
     )
     _reduction(
         f"{name}(Tensor self) -> Tensor",
         name,
-        partial(recipes.extremum, name, f"A{kind}Ops"),
+        partial(problem.extremum, name, f"A{kind}Ops"),
         gradients.OVERALL_EXTREMUM,
     )
     _reduction(
         f"a{name}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
         f"a{name}",
-        partial(recipes.extremum, f"a{name}", f"A{kind}Ops"),
+        partial(problem.extremum, f"a{name}", f"A{kind}Ops"),
         gradients.EXTREMA,
     )
     _reduction(
         f"arg{name}(Tensor self, int? dim=None, bool keepdim=False) -> Tensor",
         f"arg{name}",
-        partial(recipes.extremum, f"arg{name}", f"Arg{kind}Ops"),
+        partial(problem.extremum, f"arg{name}", f"Arg{kind}Ops"),
     )
 
 _reduction(
     "aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)",
     "aminmax",
-    partial(recipes.extremum, "aminmax", "AMinMaxOps"),
+    partial(problem.extremum, "aminmax", "AMinMaxOps"),
     gradients.EXTREMA,
 )
 
@@ -104,31 +104,31 @@ for name, trait, returns in (
     _reduction(
         f"{name}({MOMENTS}) -> {returns}",
         f"{name}.correction",
-        partial(recipes.moments, name, trait),
+        partial(problem.moments, name, trait),
         gradients.moments(root=name.startswith("std")),
     )
 
 _reduction(
     f"vector_norm(Tensor self, Scalar ord=2, {DIMS}, {DTYPE}) -> Tensor",
     "linalg_vector_norm",
-    recipes.vector_norm,
+    problem.vector_norm,
     gradients.VECTOR_NORM,
     float32_under_autocast,
 )
 _reduction(
     "logsumexp(Tensor self, int[1] dim, bool keepdim=False) -> Tensor",
     "logsumexp",
-    recipes.logsumexp,
+    problem.logsumexp,
     gradients.LOGSUMEXP,
     _float32_input,
 )
 
 for name, trait in (("all", "AllOps"), ("any", "AnyOps")):
     schema = f"{name}(Tensor self, {DIMS}) -> Tensor"
-    _reduction(schema, f"{name}.dims", partial(recipes.truth, name, trait))
+    _reduction(schema, f"{name}.dims", partial(problem.truth, name, trait))
 
 _reduction(
     "count_nonzero(Tensor self, int[1] dim=[]) -> Tensor",
     "count_nonzero.dim_IntList",
-    recipes.count_nonzero,
+    problem.count_nonzero,
 )

@@ -9,18 +9,19 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from ..primitives.hardware import VECTOR_BYTES
-from ..runtime.geometry import Geometry, Gpu, Target, contiguous_strides
+from ..runtime.geometry import Geometry, Gpu, Target
+from ..runtime.layout import contiguous_strides
 from ..runtime.plan import (
     Buffer,
     Decline,
     KernelSpec,
     Launch,
     Plan,
+    PlanBuilder,
     Reference,
     buffer_address,
     ceil_div,
     float32_bits,
-    scratch_bytes,
 )
 from . import tiling
 from .axes import in_memory_order, split_axes
@@ -91,11 +92,10 @@ def plan_reduction(
         outer[0] = Axis(size // vector, vector, column_out_stride * vector)
 
     addresses = tuple([buffer_address(i) for i in range(len(outputs))])
-    scratch: list[Buffer] = []
+    builder = PlanBuilder(outputs)
 
     def allocate(states: int) -> Reference:
-        scratch.append(scratch_bytes(states * what.state_bytes))
-        return buffer_address(len(outputs) + len(scratch) - 1)
+        return builder.scratch(states * what.state_bytes)
 
     bits = float32_bits(count), float32_bits(what.scalar)
     states = slots if slots > results else 0
@@ -105,7 +105,7 @@ def plan_reduction(
     params = Params(source, sink, tiles.shift, tiles.splits, column_out_stride)
     kernel = KernelSpec(f"{what.name}_{route}", f"{__package__}.kernel_{route}", config)
     first = Launch(kernel, tiles.grid, tiles.block, params, tiles.cluster)
-    return Plan(route, outputs, (first, *later), tuple(scratch))
+    return builder.plan(route, len(outputs), (first, *later))
 
 
 def merge_kernel(what: Reduction, route: str) -> KernelSpec:

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from . import functions
-from .recipes import ALL_DTYPES
+from .problem import ALL_DTYPES
 
 DTYPES = ALL_DTYPES
 SHAPES = ((8, 2**22), (8, 2**22 + 1), (2**22, 8), (2**22, 9))

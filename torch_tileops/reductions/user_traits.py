@@ -10,7 +10,7 @@ from ..runtime import counters, geometry, kernels, launcher, wire
 from ..runtime.plan import KernelSpec, Plan
 from . import planner
 from .params import Config
-from .recipes import ALL_DTYPES
+from .problem import ALL_DTYPES
 from .traits import Trait, bytes_of
 
 DTYPES = (*ALL_DTYPES, torch.float64)

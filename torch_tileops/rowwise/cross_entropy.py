@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.geometry import Geometry, Scalar, Target
+from ..runtime.layout import dense_strides
 from ..runtime.op import Gradient, Op
 from ..runtime.operands import FLOATS, float32_under_autocast
 from ..runtime.plan import Decline, Plan
@@ -37,10 +38,7 @@ def _gradient_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int
     order = list(range(len(shape)))
     if len(shape) > 2 and strides[1] == 1:
         order.append(order.pop(1))
-    result, stride = [0] * len(shape), 1
-    for dim in reversed(order):
-        result[dim], stride = stride, stride * shape[dim]
-    return tuple(result)
+    return dense_strides(shape, order[::-1])
 
 
 def objection(
@@ -61,7 +59,7 @@ def objection(
     return None
 
 
-def _call(
+def _problem(
     name: str,
     x: Geometry,
     target: Geometry,
@@ -72,16 +70,16 @@ def _call(
 ) -> LibraryProblem:
     """What the forward and the backward share."""
     dim = class_dim(len(x.shape))
-    call = LibraryProblem(name, x.shape, dim, dim + 1)
-    call.read("x", x)
-    call.read_scalars("target", target.dtype, target.address, target.strides)
-    call.read_columns("weight", weight)
-    call.number("ignore_index", ignore_index.as_int64, torch.int64)
+    problem = LibraryProblem(name, x.shape, dim, dim + 1)
+    problem.read("x", x)
+    problem.read_scalars("target", target.dtype, target.address, target.strides)
+    problem.read_columns("weight", weight)
+    problem.number("ignore_index", ignore_index.as_int64, torch.int64)
     if smoothing:
-        call.number("smoothing", smoothing)
+        problem.number("smoothing", smoothing)
     if softcap:
-        call.number("softcap", softcap)
-    return call
+        problem.number("softcap", softcap)
+    return problem
 
 
 def plan_forward(
@@ -102,18 +100,18 @@ def plan_forward(
     if decline := forward_objection(x, classes, weight, *options):
         return decline
     dtype = out_dtype or x.dtype
-    call = _call("cross_entropy", x, classes, weight, ignore_index, smoothing, softcap)
-    loss = call.allocate(classes.shape if reduction == "none" else (), dtype)
-    planes = call.allocate((len(STATISTICS), *classes.shape), torch.float32)
-    total = call.allocate((), torch.float32) if reduction == "mean" else None
-    if len(call.buffers) < results:
-        call.skip()
+    problem = _problem("cross_entropy", x, classes, weight, ignore_index, smoothing, softcap)
+    loss = problem.allocate(classes.shape if reduction == "none" else (), dtype)
+    planes = problem.allocate((len(STATISTICS), *classes.shape), torch.float32)
+    total = problem.allocate((), torch.float32) if reduction == "mean" else None
+    if len(problem.builder.buffers) < results:
+        problem.skip()
     for i, statistic in enumerate(STATISTICS):
-        call.write_statistic(statistic, planes + 4 * i * call.rows)
-    call.write_statistic(reduction, loss, dtype)
+        problem.write_statistic(statistic, planes + 4 * i * problem.rows)
+    problem.write_statistic(reduction, loss, dtype)
     if total:
-        call.write_statistic("total", total)
-    return call.plan(target, library.cross_entropy, results)
+        problem.write_statistic("total", total)
+    return problem.plan(target, library.cross_entropy, results)
 
 
 def forward_objection(x: Any, target: Any, weight: Any, *options: Any) -> Decline | None:
@@ -149,18 +147,18 @@ def plan_backward(
     if not fits or statistics.dtype != torch.float32 or grad.dtype not in FLOATS:
         return Decline("the gradient or the statistics are not those of this loss")
     name, weight = "cross_entropy_backward", weight if smoothing else None
-    call = _call(name, x, classes, weight, ignore_index, smoothing, softcap)
-    call.read_scalars("grad", grad.dtype, grad.address, grad.strides)
+    problem = _problem(name, x, classes, weight, ignore_index, smoothing, softcap)
+    problem.read_scalars("grad", grad.dtype, grad.address, grad.strides)
     for i, statistic in list(enumerate(STATISTICS))[1:]:
         address = statistics.address + 4 * i * statistics.strides[0]
-        call.read_scalars(statistic, torch.float32, address, statistics.strides[1:])
+        problem.read_scalars(statistic, torch.float32, address, statistics.strides[1:])
     if total:
-        call.read_scalars("total", total.dtype, total.address, ())
+        problem.read_scalars("total", total.dtype, total.address, ())
     if in_place:
-        call.overwrite("dx", x)
+        problem.overwrite("dx", x)
     else:
-        call.write("dx", x.dtype, _gradient_strides(x.shape, x.strides))
-    return call.plan(target, library.cross_entropy_backward, len(call.buffers))
+        problem.write("dx", x.dtype, _gradient_strides(x.shape, x.strides))
+    return problem.plan(target, library.cross_entropy_backward, len(problem.builder.buffers))
 
 
 def _eager_forward(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Any:
@@ -184,7 +182,7 @@ def _fake_forward(x: Tensor, target: Tensor, *args: Any) -> tuple[Tensor, Tensor
 def _eager_backward(x: Tensor, grad: Tensor, target: Tensor, *args: Any) -> Tensor:
     (weight, statistics, total, ignore_index, smoothing, softcap), dim = args, class_dim(x.dim())
     rows = x.movedim(dim, -1), target.unsqueeze(-1), ignore_index, grad.unsqueeze(-1)
-    options = weight, smoothing or None, softcap, total
+    options: Any = weight, smoothing or None, softcap, total
     dx = library.cross_entropy_backward(*rows, *statistics[1:].unsqueeze(-1), *options)["dx"]
     strides = _gradient_strides(x.shape, x.stride())
     return dx.new_empty_strided(x.shape, strides, dtype=x.dtype).copy_(dx.movedim(-1, dim))

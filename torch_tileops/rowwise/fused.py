@@ -59,8 +59,8 @@ def _plan(name: str, fusion: Fusion, target: Target, *args: Any) -> Plan | Decli
 
     def site(port: Port, x: Geometry, address: Any) -> Site:
         strides = [0] * fusion.rank
-        for dim, stride in zip(port.dims, x.strides, strict=True):
-            for axis in reversed(dim):
+        for axes, stride in zip(port.dims, x.strides, strict=True):
+            for axis in reversed(axes):
                 strides[axis], stride = stride, stride * frame[axis]
         dim, number, parts = port.part
         offset = number and number * x.shape[dim] // parts * x.strides[dim]
@@ -70,7 +70,7 @@ def _plan(name: str, fusion: Fusion, target: Target, *args: Any) -> Plan | Decli
 
     inputs: list[Any] = []
     for port, dtype in zip(fusion.inputs, fusion.dtypes, strict=True):
-        x = port if isinstance(port, Size) else args[port.position]
+        x: Any = port if isinstance(port, Size) else args[port.position]
         if isinstance(x, Scalar):
             x = (
                 Number(x.as_float64, torch.float64)
@@ -150,7 +150,7 @@ class _Derived:
             results = evaluate_fusion(backward.fusion, operands, ctx.frame)
         else:
             results = op(*operands, ctx.frame)
-            results = results if isinstance(results, tuple) else [results]
+            results = list(results) if isinstance(results, tuple) else [results]
         found: list[Tensor | None] = [None] * len(self.are_tensors)
         for share, result in zip(backward.shares, results, strict=True):
             result = _placed(share, result, ctx.frame) if share.port else result

@@ -6,6 +6,7 @@ from cutlass import Int32, Int64, Uint32, cute
 
 from ..primitives.arithmetic import divide_unsigned, maximum, minimum, select
 from ..primitives.control import replace_if
+from ..primitives.indexing import advanced
 from ..primitives.ptx import Value
 from .params import INPUT, OUTPUT, SUM, Config, Operand, Params
 from .pieces import Cursor, Cursors, Piece
@@ -48,17 +49,11 @@ class Place:
         moving = [view for view in self.views.values() if view.strides]
 
         def along_every_axis(_: Any) -> list[Value]:
-            rest, indices = row, []
-            for size in self.p.minor:
+            rest, offsets = row, [Int64(0) for _ in moving]
+            for axis, size in enumerate(self.p.minor):
                 rest, index = divide_unsigned(rest, size)
-                indices.append(index)
-            return [
-                sum(
-                    Int64(i) * stride
-                    for i, stride in zip([*indices, rest], view.strides, strict=True)
-                )
-                for view in moving
-            ]
+                offsets = advanced(offsets, index, [view.strides[axis] for view in moving])
+            return advanced(offsets, rest, [view.strides[-1] for view in moving])
 
         along_one = [Int64(row) * view.strides[0] for view in moving]
         offsets = iter(replace_if(self.p.minor[0] < self.p.rows, along_one, along_every_axis))

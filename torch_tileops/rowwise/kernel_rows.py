@@ -79,10 +79,10 @@ class Thread:
         follow_previous_kernel(self.arch)
         loaded = self.load_row(row, cursors)
         # Past the last row, an operand that has strides has no memory.
-        is_shared = any(operand.is_shared for operand in self.config.operands)
-        pieces = self.place.pieces_of(row) if is_shared else self.place.pieces
+        place, is_shared = self.place, any(operand.is_shared for operand in self.config.operands)
+        pieces = place.pieces_of(place.first_row) if is_shared else place.pieces
         count = None if self.config.holds_columns else self.config.ahead
-        self.columns = self.load_columns(cursors, pieces[:count])
+        self.columns = self.load_columns(place.first_cursors, pieces[:count])
         self.combiner.await_cluster()
         return loaded
 

@@ -52,20 +52,24 @@ def plan_forward(
         return Decline(f"out_dtype is {out_dtype}, not float16, bfloat16 or float32")
     if name == "rms_norm" and references.is_channels_last(x.strides):
         return Decline("the input is channels-last, a layout that eager keeps")
-    call = LibraryProblem(name, x.shape, first, rank)
-    call.number("eps", eps.as_float64 if eps else DEFAULT_EPS_BITS, torch.float64)
-    call.read("x", x)
-    call.read("residual", residual)
-    _read_weight(call, weight, weight_offset)
-    call.read_columns("bias", bias)
+    problem = LibraryProblem(name, x.shape, first, rank)
+    problem.number("eps", eps.as_float64 if eps else DEFAULT_EPS_BITS, torch.float64)
+    problem.read("x", x)
+    problem.read("residual", residual)
+    _read_weight(problem, weight, weight_offset)
+    problem.read_columns("bias", bias)
     dtype = torch.promote_types(x.dtype, residual.dtype) if residual else x.dtype
-    call.write("y", out_dtype or dtype)
+    problem.write("y", out_dtype or dtype)
     if residual:
-        call.write("sum", dtype)
+        problem.write("sum", dtype)
     per_row = x.shape[:first] + (1,) * len(shape)
     for statistic in ("mean", "rstd")[not centred :]:
-        call.write_statistic(statistic, call.allocate(per_row, torch.float32) if statistics else 0)
-    return call.plan(target, library.layer_norm if centred else library.rms_norm, len(call.buffers))
+        problem.write_statistic(
+            statistic, problem.allocate(per_row, torch.float32) if statistics else 0
+        )
+    return problem.plan(
+        target, library.layer_norm if centred else library.rms_norm, len(problem.builder.buffers)
+    )
 
 
 def plan_backward(
@@ -85,33 +89,33 @@ def plan_backward(
     name = "layer_norm_backward" if mean else "rms_norm_backward"
     if not 0 < row_dims <= rank:
         return BAD_SHAPE
-    call = LibraryProblem(name, x.shape, rank - row_dims, rank)
-    call.read("dy", dy)
-    call.read("x", x)
-    call.read("dsum", dsum)
-    _read_weight(call, weight, weight_offset)
+    problem = LibraryProblem(name, x.shape, rank - row_dims, rank)
+    problem.read("dy", dy)
+    problem.read("x", x)
+    problem.read("dsum", dsum)
+    _read_weight(problem, weight, weight_offset)
     for label, statistic in (("mean", mean), ("rstd", rstd)):
         if statistic:
             if (
                 statistic.dtype != torch.float32
-                or statistic.shape != call.outer_shape + (1,) * row_dims
+                or statistic.shape != problem.outer_shape + (1,) * row_dims
             ):
                 return Decline(f"{label} is not one float32 for each row")
-            call.read_scalars(
+            problem.read_scalars(
                 label, torch.float32, statistic.address, statistic.strides[:-row_dims]
             )
     if not {dweight_dtype, dbias_dtype} <= {None, *FLOATS}:
         return Decline("the weight or the bias is not float16, bfloat16 or float32")
-    call.write("dx", x.dtype)
-    call.sum_columns("dweight", dweight_dtype)
-    call.sum_columns("dbias", dbias_dtype)
-    return call.plan(target, library.norm_backward, 3)
+    problem.write("dx", x.dtype)
+    problem.sum_columns("dweight", dweight_dtype)
+    problem.sum_columns("dbias", dbias_dtype)
+    return problem.plan(target, library.norm_backward, 3)
 
 
-def _read_weight(call: LibraryProblem, weight: Geometry | None, offset: float) -> None:
-    call.read_columns("weight", weight)
+def _read_weight(problem: LibraryProblem, weight: Geometry | None, offset: float) -> None:
+    problem.read_columns("weight", weight)
     if weight and offset:
-        call.number("weight_offset", offset)
+        problem.number("weight_offset", offset)
 
 
 def _plan_rms(statistics: bool, target: Target, x: Geometry, *args: Any) -> Plan | Decline:
@@ -153,10 +157,11 @@ def _eager_forward(name: str, x: Tensor, *args: Any) -> tuple[Tensor, ...]:
 def _eager_backward(dy: Tensor, x: Tensor, dims: int, *args: Any) -> tuple[Tensor | None, ...]:
     mean, rstd, weight, offset, dsum, *dtypes = args
     given = dy, x, rstd, mean, weight, dsum
-    operands = [
+    operands: Any = [
         y if y is None else y.reshape(*y.shape[:-dims], y.shape[-dims:].numel()) for y in given
     ]
-    found = library.norm_backward(*operands[:5], offset or None, operands[5])
+    operands.insert(-1, offset or None)
+    found = library.norm_backward(*operands)
 
     def summed(terms: Tensor, dtype: DType) -> Tensor | None:
         total = terms.sum_to_size(terms.shape[-1:]) if dtype else None

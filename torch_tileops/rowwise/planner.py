@@ -94,7 +94,7 @@ def launches(
     if tail is None or isinstance(found, Decline):
         return found
     rest = Problem(f"{problem.name}_total", (problem.rows,), 0, 1)
-    rest.buffers = problem.buffers
+    rest.builder = problem.builder
     operands = [*planes, *[given[i] for i in tail.inputs]], [outputs[i] for i in tail.outputs]
     last = launches(rest, target._replace(route=None), tail.fusion, *operands, is_tail=True)
     return last if isinstance(last, Decline) else (found[0], found[1] + last[1])
@@ -285,7 +285,7 @@ class _Planner:
             cluster = layout.splits if rounds else 1
             return route, (launch(layout, WHOLE, 0, 0, cluster=cluster), *merges)
         size = rows * layout.splits * sum(map(state_bytes, rounds))
-        parts = layout.splits, self.problem.allocate((size,), torch.uint8, (1,))
+        parts = layout.splits, self.problem.builder.scratch(size)
         last = layout if self.maps else tiling.gathering(gpu, work, layout.splits)
         folds = [launch(layout, phase, *parts) for phase in range(len(rounds))]
         return route, (*folds, launch(last, len(rounds), *parts), *merges)
@@ -306,7 +306,7 @@ class _Planner:
         for i in self.with_vectors:
             role, itemsize = self.operands[i].role, self.operands[i].dtype.itemsize
             accesses[i] = STAGED
-            # An area keeps its tensor's alignment, and the last row's lanes read past the row's end.
+            # An area keeps its tensor's alignment, and the last row's lanes read past its end.
             size = ((0 if role == COLUMN else layout.span * width) + lanes * pieces) * itemsize
             size = (size // VECTOR_BYTES + 2) * VECTOR_BYTES
             second = size if sums and role == INPUT else 0
@@ -325,7 +325,7 @@ class _Planner:
         return "packed", (Launch(kernel, layout.teams, block, params, 1, shared_bytes), *merges)
 
     def _views(self, teams: int) -> tuple[tuple[View, ...], tuple[Launch, ...]]:
-        """Of the operands and then of the teams' column sums, with the launches that add those up."""
+        """Of the operands and then of the teams' column sums, with the launches that add those."""
         views = []
         for operand, (address, dtype, _, step, strides) in zip(
             self.operands, self.sites, strict=True

@@ -8,10 +8,11 @@ import torch
 
 from ..expr.fusion import Fusion, Port
 from ..runtime.dims import Sizes, coalesce
-from ..runtime.geometry import Geometry, Target, contiguous_strides
+from ..runtime.geometry import Geometry, Target
+from ..runtime.layout import contiguous_strides
 from ..runtime.op import Deferred
 from ..runtime.operands import FLOATS
-from ..runtime.plan import Buffer, Decline, Plan, Reference, buffer_address, float32_bits
+from ..runtime.plan import Buffer, Decline, Plan, PlanBuilder, Reference, float32_bits
 
 _planner, _library = Deferred(__package__, "planner"), Deferred(__package__, "tracing")
 
@@ -52,7 +53,7 @@ class Problem:
         self._first, self._end = first, end
         self.row_shape, self.outer_shape = shape[first:end], shape[:first] + shape[end:]
         self.rows, self.width = math.prod(self.outer_shape), math.prod(self.row_shape)
-        self.buffers: list[Buffer | None] = []
+        self.builder = PlanBuilder()
         self.decline = (
             TOO_LONG if self.width > MAX_COUNT else TOO_MANY if self.rows > MAX_COUNT else None
         )
@@ -69,8 +70,7 @@ class Problem:
         self.decline = Decline(f"{ARGUMENTS.get(name, name)} {fault}")
 
     def allocate(self, shape: Sizes, dtype: torch.dtype, strides: Sizes = ()) -> Reference:
-        self.buffers.append(Buffer(shape, strides or contiguous_strides(shape), dtype))
-        return buffer_address(len(self.buffers) - 1)
+        return self.builder.add(Buffer(shape, strides or contiguous_strides(shape), dtype))
 
     def planned(
         self, target: Target, fusion: Fusion, inputs: list[Any], outputs: list[Site], results: int
@@ -79,11 +79,11 @@ class Problem:
         found = self.decline or _planner.launches(self, target, fusion, inputs, outputs)
         if isinstance(found, Decline):
             return found
-        return Plan(found[0], tuple(self.buffers[:results]), found[1], (*self.buffers[results:],))
+        return self.builder.plan(found[0], results, found[1])
 
 
 class LibraryProblem(Problem):
-    """One whose formula is a function of `library`, and whose operands have that function's names."""
+    """One whose formula is a function of `library`. Operands have that function's names."""
 
     def __init__(self, name: str, shape: Sizes, first: int, end: int):
         super().__init__(name, shape, first, end)
@@ -110,7 +110,7 @@ class LibraryProblem(Problem):
 
     def skip(self) -> None:
         """The next result is None."""
-        self.buffers.append(None)
+        self.builder.add(None)
 
     def write(self, name: str, dtype: torch.dtype, strides: Sizes = ()) -> None:
         strides = strides or contiguous_strides(self.shape)

@@ -18,11 +18,11 @@ def _plan(target: Target, x: Geometry, dtype: torch.dtype) -> Plan | Decline:
         return Decline("the dtype is not fp8 or int8, or a row has no elements")
     if dtype.is_floating_point and target.gpu.arch < FP8_ARCH:
         return Decline(f"fp8 conversions need sm_{FP8_ARCH} or later")
-    call = LibraryProblem("quantize_rowwise", x.shape, len(x.shape) - 1, len(x.shape))
-    call.read("x", x)
-    call.write("y", dtype)
-    call.write_statistic("scale", call.allocate((*x.shape[:-1], 1), torch.float32))
-    return call.plan(target, QUANTIZE[dtype], 2)
+    problem = LibraryProblem("quantize_rowwise", x.shape, len(x.shape) - 1, len(x.shape))
+    problem.read("x", x)
+    problem.write("y", dtype)
+    problem.write_statistic("scale", problem.allocate((*x.shape[:-1], 1), torch.float32))
+    return problem.plan(target, QUANTIZE[dtype], 2)
 
 
 def _eager(x: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:

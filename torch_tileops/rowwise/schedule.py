@@ -65,7 +65,9 @@ def schedule_of(
     formula = formula_for(expression, tuple([fusion.kinds[i] for i in used]), arch)
     assert isinstance(formula, Formula)
     varies = per_element(expression, tuple([fusion.runs_along_row(fusion.inputs[i]) for i in used]))
-    rounds, in_vectors = rounds_of(formula), read_whole(expression, expression.outputs)
+    rounds = rounds_of(formula)
+    folded = read_whole(expression, [x for folds in rounds for f in folds for x in f.operands])
+    in_vectors = folded | read_whole(expression, expression.outputs)
     outputs = [
         (position, Operand(value, role, formula.types[value].dtype, i))
         for i, ((position, _, role), value) in enumerate(
@@ -73,29 +75,28 @@ def schedule_of(
         )
     ]
 
-    has_sums = any(operand.role == SUM for _, operand in outputs)
+    # A thread that sums columns holds its column operands for all rows of a segment.
+    sums = [fusion.outputs[position] for position, operand in outputs if operand.role == SUM]
+    fixed = max([len(port.axes) - fusion.row_axes for port in sums], default=fusion.outer_axes - 1)
 
     def role_of(value: int, port: Port) -> str:
         if not varies[value]:
             return SCALAR
         if value not in in_vectors:
             return TABLE
-        if fusion.outer_axes and fusion.outer_axes - 1 not in port.axes:
-            # A thread that sums columns holds them for all of its rows.
-            return INPUT if has_sums and port.axes[0] < fusion.outer_axes else COLUMN
-        return INPUT
+        outer = port.axes[: -fusion.row_axes]
+        return COLUMN if fusion.outer_axes and all(axis < fixed for axis in outer) else INPUT
 
     inputs = []
     for value, i in enumerate(used):
-        port = fusion.inputs[i]
-        role = role_of(value, port) if isinstance(port, Port) and not numbers[i] else NUMBER
-        is_shared = role == COLUMN and isinstance(port, Port) and port.axes[0] < fusion.outer_axes
+        own = fusion.inputs[i]
+        role = role_of(value, own) if isinstance(own, Port) and not numbers[i] else NUMBER
+        is_shared = role == COLUMN and isinstance(own, Port) and own.axes[0] < fusion.outer_axes
         inputs.append(
             (i, Operand(value, role, numbers[i] or fusion.dtypes[i], is_shared=is_shared))
         )
     if not any(operand.role in (INPUT, OUTPUT) for _, operand in inputs + outputs):
         inputs = [(i, o._replace(role=INPUT) if o.role == COLUMN else o) for i, o in inputs]
-    folded = read_whole(expression, [fold.operand for folds in rounds for fold in folds])
     folds_columns = any(o.role == COLUMN and o.value in folded for _, o in inputs)
     return Schedule(formula, varies, tuple(inputs), tuple(outputs), rounds, folds_columns, tail)
 

@@ -31,12 +31,12 @@ def plan_forward(
 ) -> Plan | Decline:
     if dtype not in (None, x.dtype, torch.float32):
         return Decline(f"the result is {dtype}, and the kernels give the input's dtype or float32")
-    call = _along(target, name, x, dim)
-    if isinstance(call, Decline):
-        return call
-    call.read("x", x)
-    call.write("y", dtype or x.dtype)
-    return call.plan(target, getattr(library, name), 1)
+    problem = _along(target, name, x, dim)
+    if isinstance(problem, Decline):
+        return problem
+    problem.read("x", x)
+    problem.write("y", dtype or x.dtype)
+    return problem.plan(target, getattr(library, name), 1)
 
 
 def plan_backward(
@@ -44,13 +44,13 @@ def plan_backward(
 ) -> Plan | Decline:
     if input_dtype != y.dtype and input_dtype not in (torch.float16, torch.bfloat16):
         return Decline(f"the input was {input_dtype}, which is wider than the result")
-    call = _along(target, f"{name}_backward", y, dim)
-    if isinstance(call, Decline):
-        return call
-    call.read("dy", dy)
-    call.read("y", y)
-    call.write("dx", input_dtype)
-    return call.plan(target, getattr(library, f"{name}_backward"), 1)
+    problem = _along(target, f"{name}_backward", y, dim)
+    if isinstance(problem, Decline):
+        return problem
+    problem.read("dy", dy)
+    problem.read("y", y)
+    problem.write("dx", input_dtype)
+    return problem.plan(target, getattr(library, f"{name}_backward"), 1)
 
 
 def _eager_backward(name: str, dy: Tensor, y: Tensor, dim: int, input_dtype: torch.dtype) -> Tensor:

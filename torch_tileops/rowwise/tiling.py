@@ -22,6 +22,8 @@ MIN_LANES = 4
 """A short row is read in runs of 64 bytes where it can be. Single vectors take a third longer."""
 LOOP_FILL = 0.75
 """Where the smallest tile fills more of a CTA that sums columns, it beats a larger one by 3%."""
+TWO_WARP_FILL = 0.65
+"""A row that fills less of two warps goes to one, with a larger tile, which saves 4%."""
 LINE = 8
 """Vectors in a cache line. CTAs share a row at multiples of it."""
 MAX_PARTS = 4096
@@ -139,7 +141,9 @@ def _deal(gpu: Gpu, work: Work, route: str, tile: int, splits: int) -> Tiling:
         few, more = (loop_threads(tile) // lanes_for(tile) for tile in (small, large))
         is_underfilled = few * span <= LOOP_FILL * work.capacity(small)
         tile = large if is_underfilled and more > few and work.rows > few * gpu.sms else small
-    elif span > (ROOMY_THREADS if work.rereads else SPLIT_THREADS) * tile:
+    elif span > (ROOMY_THREADS if work.rereads else SPLIT_THREADS) * tile or (
+        tile == USUAL_TILE and splits == 1 and WARP * tile < span <= TWO_WARP_FILL * 2 * WARP * tile
+    ):
         tile = work.tiles[-1]
     lanes = lanes_for(tile)
     pieces = tile if work.sums_columns else next(t for t in work.tiles if t * lanes >= span)
@@ -182,7 +186,7 @@ def _time(segments: int, resident: int, teams: int) -> float:
 
 
 def combiner_bytes(state_bytes: int) -> int:
-    """More than the shared memory that a CTA takes for its warps' states, and the driver for itself."""
+    """More than a CTA takes of shared memory for its warps' states, and the driver for itself."""
     return 1024 + 128 * max(state_bytes, 8)
 
 

@@ -11,8 +11,7 @@ from cutlass.cute.runtime import make_ptr
 from cutlass.cutlass_dsl import CuTeDSL
 from cutlass.experimental.cuda import create_tensor_map_tiled
 
-from .kernels import Binary
-from .wire import flatten
+from .plan import Binary, flatten
 
 KEEP_PARAMETERS = (
     ""

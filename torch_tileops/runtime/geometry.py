@@ -173,11 +173,3 @@ def _describe(
             value = Scalar(type(value), next(slots))
         described.append(value)
     return described
-
-
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    strides, stride = [], 1
-    for size in reversed(shape):
-        strides.append(stride)
-        stride *= size or 1
-    return tuple(strides[::-1])

@@ -18,20 +18,10 @@ import torch
 
 from . import counters, launcher, store
 from .geometry import Gpu
-from .plan import KernelSpec, Launch
+from .plan import Binary, KernelSpec, Launch
 
 CUDA_MAJORS = (13, 12)
 """CuTeDSL compiles for the newest of these that is installed and that the driver runs."""
-
-
-class Binary(NamedTuple):
-    """All that is kept of a compilation."""
-
-    symbol: str
-    ptx: str
-    param_bytes: list[int]
-    shared_bytes: int
-    cubin: bytes
 
 
 class Kernel(NamedTuple):

@@ -2,9 +2,9 @@
 
 import operator
 from collections.abc import Sequence
+from typing import Any
 
 from .dims import Sizes
-from .geometry import contiguous_strides
 
 Layout = tuple[Sizes, Sizes]
 """A shape and its strides."""
@@ -91,9 +91,14 @@ def _belongs_outside(dim: int, other: int, shape: Sizes, opinions: Sequence[Size
     return None
 
 
-def dense_strides(shape: Sizes, order: Sequence[int]) -> Sizes:
+def contiguous_strides(shape: Sequence[int]) -> Sizes:
+    return dense_strides(shape, range(len(shape))[::-1])
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Sizes:
     """`order` lists the dimensions, innermost first."""
-    strides, stride = [0] * len(shape), 1
+    strides: list[Any] = [0] * len(shape)
+    stride = 1
     for dim in order:
         strides[dim] = stride
         stride *= shape[dim] or 1

@@ -2,7 +2,7 @@
 
 import enum
 import struct
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,6 +18,16 @@ class KernelSpec(NamedTuple):
     """Has `program(config, arch)`, which returns a `compiler.Program`."""
     config: Hashable
     """All that the code depends on, and never a size. Its `repr` names the cache entry."""
+
+
+class Binary(NamedTuple):
+    """All that is kept of a compilation."""
+
+    symbol: str
+    ptx: str
+    param_bytes: list[int]
+    shared_bytes: int
+    cubin: bytes
 
 
 class Source(enum.IntEnum):
@@ -97,8 +107,29 @@ def buffer_address(index: int) -> Reference:
     return Reference(Source.BUFFER_ADDRESS, index)
 
 
-def scratch_bytes(count: int) -> Buffer:
-    return Buffer((count,), (1,), torch.uint8)
+class PlanBuilder:
+    """Collects a plan's buffers: first its results, and then scratch."""
+
+    def __init__(self, results: Sequence[Buffer | None] = ()) -> None:
+        self.buffers = list(results)
+
+    def add(self, buffer: Buffer | None) -> Reference:
+        self.buffers.append(buffer)
+        return buffer_address(len(self.buffers) - 1)
+
+    def scratch(self, count: int) -> Reference:
+        """Room for so many bytes."""
+        return self.add(Buffer((count,), (1,), torch.uint8))
+
+    def plan(self, route: str, results: int, launches: Sequence[Launch]) -> Plan:
+        return Plan(route, (*self.buffers[:results],), (*launches,), (*self.buffers[results:],))
+
+
+def flatten(params: tuple[Any, ...]) -> list[Any]:
+    flat = []
+    for param in params:
+        flat += flatten(param) if isinstance(param, tuple) else [param]
+    return flat
 
 
 def float32_bits(value: float) -> int:

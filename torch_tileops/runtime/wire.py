@@ -40,16 +40,6 @@ def encode(
     return words
 
 
-def flatten(params: tuple[Any, ...]) -> list[Any]:
-    flat = []
-    for param in params:
-        if isinstance(param, tuple):
-            flat += flatten(param)
-        else:
-            flat.append(param)
-    return flat
-
-
 def _encode_launch(launch: Launch, kernel: Kernel) -> list[int]:
     spec, grid, block, params, cluster, shared_bytes = launch
     if grid > MAX_GRID:

@@ -141,7 +141,7 @@ class Deferred(Tensor):
     def numpy(self, *, force: bool = False) -> Any:
         return self._plain().numpy(force=force)
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._plain())
 
     def __reduce_ex__(self, protocol: Any) -> Any:

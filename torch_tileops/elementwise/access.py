@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import cutlass
-from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, Uint64, const_expr, cute
+from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, const_expr, cute
 
 from ..primitives.convert import join_elements, shift_down, split_elements
 from ..primitives.hardware import VECTOR_BYTES
+from ..primitives.indexing import advanced, divide_by_multiplier
 from ..primitives.memory import Words, load_cover, load_global, load_run, store_global
 from ..primitives.ptx import Value, ValueType
 from ..runtime.compiler import Program
@@ -100,16 +101,13 @@ def locate(p: Params, numbers: list[Any], named: Constexpr) -> tuple[list[Any], 
 
 
 def _take_digit(axis: Axis, numbers: list[Value], offsets: list[Any]) -> tuple[Any, Any, Any]:
-    rest = [Uint32(Uint64(n) * Uint64(axis.multiplier) >> Uint64(axis.shift)) for n in numbers]
-    digits = [n - quotient * axis.size for n, quotient in zip(numbers, rest, strict=True)]
+    pairs = [divide_by_multiplier(n, axis.size, axis.multiplier, axis.shift) for n in numbers]
+    rest, digits = [pair[0] for pair in pairs], [pair[1] for pair in pairs]
     return rest, digits, _advanced(offsets, digits, axis.strides)
 
 
 def _advanced(offsets: list[Any], digits: list[Value], strides: Sequence[Value]) -> list[Any]:
-    return [
-        [offset + Int32(digit) * stride for offset, stride in zip(each, strides, strict=True)]
-        for each, digit in zip(offsets, digits, strict=True)
-    ]
+    return [advanced(each, digit, strides) for each, digit in zip(offsets, digits, strict=True)]
 
 
 def output_position(p: Params, config: Config) -> Value:

@@ -8,11 +8,19 @@ import torch
 from cutlass import Constexpr, Float32, Int32, Int64, Uint8, Uint64, const_expr, cute
 
 from ..primitives.arithmetic import minimum
+from ..primitives.combine import (
+    combine_groups,
+    load_state,
+    scratch_planes,
+    shared_states,
+    store_state,
+)
 from ..primitives.convert import ELEMENT_TYPES, unpack
 from ..primitives.hardware import MAX_THREADS, WARP
+from ..primitives.indexing import advanced
 from ..primitives.memory import Words, load_global
 from ..primitives.ptx import Value
-from ..primitives.sync import exchange, follow_previous_kernel, send_to_cta
+from ..primitives.sync import exchange, follow_previous_kernel
 from ..runtime.compiler import pointer_to
 from . import shortcuts, traits
 from .params import MINOR_AXES, Axis, Config, Outer, Params, Sink, Source
@@ -47,7 +55,7 @@ def param_types(config: Config) -> Params:
 
 
 @cute.jit
-def locate(outer: Outer, number: Int64) -> tuple[Int64, Int64]:
+def locate(outer: Outer, number: Int64) -> list[Any]:
     """The offsets, in the input and in the output, of the `number`-th outer position."""
     offset, out_offset = Int64(0), Int64(0)
     if outer.minor[0].size > 1:
@@ -55,10 +63,11 @@ def locate(outer: Outer, number: Int64) -> tuple[Int64, Int64]:
             size, stride, out_stride = outer.minor[i]
             if size > 1:
                 rest = Int64(Uint64(number) // Uint64(size))
-                offset += (number - rest * size) * stride
-                out_offset += (number - rest * size) * out_stride
+                offset, out_offset = advanced(
+                    (offset, out_offset), number - rest * size, (stride, out_stride)
+                )
                 number = rest
-    return offset + number * outer.stride, out_offset + number * outer.out_stride
+    return advanced((offset, out_offset), number, (outer.stride, outer.out_stride))
 
 
 def values_in(words: Words, count: int, trait: Trait, config: Config) -> list[Value]:
@@ -155,39 +164,9 @@ def _fold_vectors(
     return trait.fold(state, values, position)
 
 
-def shared_states(smem: Any, trait: Trait, count: int) -> list[Any]:
-    """Room in shared memory for `count` states: one array for each field."""
-    return [smem.allocate_array(type(field), count).raw_ptr() for field in trait.identity()]
-
-
 def warp_states(smem: Any, trait: Trait) -> list[Any]:
     """What `combine_lanes` needs: a state for each warp."""
     return shared_states(smem, trait, MAX_THREADS // WARP)
-
-
-def send_state(planes: Sequence[Any], slot: Value, mailbox: Any, rank: Value, state: State) -> None:
-    """`store_state` in another CTA of the cluster, whose mailbox counts the bytes."""
-    for plane, field in zip(planes, state, strict=True):
-        send_to_cta(plane + slot, mailbox, rank, field)
-
-
-def load_state(planes: Sequence[Any], slot: Value) -> State:
-    return tuple((plane + slot).load() for plane in planes)
-
-
-def store_state(planes: Sequence[Any], slot: Value, state: State) -> None:
-    for plane, field in zip(planes, state, strict=True):
-        (plane + slot).store(field)
-
-
-@cute.jit
-def combine_groups(trait: Constexpr, state: State, lanes: Int32) -> State:
-    """Combine within each group of `lanes` neighbours, a power of two up to a warp."""
-    distance = lanes >> 1
-    while distance > 0:
-        state = trait.combine(state, tuple([exchange(field, distance) for field in state]))
-        distance >>= 1
-    return state
 
 
 def combine_warp(trait: Trait, state: State, lanes: Value | None = None) -> State:
@@ -226,16 +205,6 @@ def combine_lanes(trait: Constexpr, state: State, lanes: Int32, by_warp: list[An
 def destination(sink: Sink, slot: Value) -> tuple[Value, ...]:
     """What `emit` reads, to have it ready before a kernel's wait."""
     return slot, sink.slots, sink.scratch.toint(), *[output.toint() for output in sink.outputs]
-
-
-def scratch_planes(scratch: cute.Pointer, slots: Value, trait: Trait) -> list[Any]:
-    """A pointer to each field's plane, laid out as `Sink` describes."""
-    kinds = [type(field) for field in trait.identity()]
-    planes, address = {}, scratch.toint()
-    for i in sorted(range(len(kinds)), key=lambda i: -kinds[i].width):
-        planes[i] = cutlass.inttoptr(address, cutlass.AddressSpace.gmem, kinds[i])
-        address += slots * (kinds[i].width // 8)
-    return [planes[i] for i in range(len(kinds))]
 
 
 @cute.jit
