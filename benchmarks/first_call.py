@@ -14,6 +14,7 @@ from .results import Row
 
 IMPORTS = {
     "tileops": "import torch_tileops; softmax = lambda x: torch_tileops.softmax(x, -1)",
+    "fuse": "import torch_tileops; softmax = torch_tileops.fuse(lambda x: torch.softmax(x, -1))",
     "inductor": "softmax = torch.compile(lambda x: torch.softmax(x, -1), dynamic=False)",
     "quack": "from quack import softmax",
     "liger": "from liger_kernel.transformers.functional import liger_softmax as softmax",

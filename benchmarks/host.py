@@ -47,6 +47,11 @@ def six_ops(a: Tensor, b: Tensor) -> Tensor:
     return torch.tanh(a * b + 1) * torch.sigmoid(a - b)
 
 
+@tileops.fuse
+def scaled_norm(x: Tensor, weight: Tensor) -> Tensor:
+    return weight * x / x.square().mean(-1, keepdim=True).add(1e-6).sqrt()
+
+
 def calls() -> dict[str, tuple[Call, Call]]:
     """Ours and eager's."""
     ops = torch.ops.tileops
@@ -68,6 +73,10 @@ def calls() -> dict[str, tuple[Call, Call]]:
         "linear, declined": (lambda: ops.linear(half, weight), lambda: F.linear(half, weight)),
         "softmax": (lambda: ops.softmax(x, 1), lambda: torch.softmax(x, 1)),
         "rms_norm": (lambda: ops.rms_norm(x, [1024], row), lambda: F.rms_norm(x, [1024], row)),
+        "a fused norm, against rms_norm": (
+            lambda: scaled_norm(x, row),
+            lambda: F.rms_norm(x, [1024], row),
+        ),
         "cross_entropy": (lambda: ops.cross_entropy(x, target), lambda: F.cross_entropy(x, target)),
     }
 

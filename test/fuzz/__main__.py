@@ -18,6 +18,8 @@ from .guards import Guarded
 
 FUNCTIONS = [f"fuse {i}" for i in range(8)]
 """Random functions under `fuse`. Each compiles kernels of its own, so several jobs share them."""
+COMPILE_COST = 20
+"""A function takes about as long as so many other cases, and counts as that many."""
 NAMES = [entry.name for entry in ENTRIES] + FUNCTIONS
 
 
@@ -28,6 +30,7 @@ def run(number, seed, guarded, elements):
 
 
 def fuzz(options, count, number):
+    count = count if number < len(ENTRIES) else -(-count // COMPILE_COST)
     guarded = Guarded()
     passed = declined = failed = 0
     seed = options.seed

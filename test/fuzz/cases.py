@@ -50,13 +50,18 @@ def run_case(entry, seed, device, guarded, most=2**17):
     return True
 
 
-def run_function(seed, device, most=2**17, guarded=None):
-    """A random function under `fuse`. False if a route that was drawn cannot serve it."""
-    draw = Draw(f"function {seed}", device, most)
+def draw_call(seed, device, most, margin=MARGIN):
+    draw = Draw(f"function {seed}", device, most, margin=margin)
     source, function = draw_function(draw)
     args, route = draw_arguments(draw, draw.choice(FLOATS)), draw.choice((*ROUTES, None, None))
+    return source, function, args, route, draw.choice(MULTIPROCESSORS)
+
+
+def run_function(seed, device, most=2**17, guarded=None):
+    """A random function under `fuse`. False if a route that was drawn cannot serve it."""
+    source, function, args, route, sms = draw_call(seed, device, most)
     if guarded:
-        guarded.sms = draw.choice(MULTIPROCESSORS)
+        guarded.sms = sms
     mode = tileops.mode("auto" if device == "cpu" else "force", route=route if guarded else None)
     try:
         with mode, guarded or contextlib.nullcontext():
@@ -89,6 +94,14 @@ def run_alone(entry, seed, device, guarded, most):
     draw, args, kwargs, route, guarded.sms = draw_case(entry, seed, device, most, margin=0)
     with warnings.catch_warnings(action="ignore"), tileops.mode("force", route=route), guarded:
         _outcome(entry, draw, kwargs, [], entry.ours, args)
+    return _most_elements(args)
+
+
+def run_function_alone(seed, device, guarded, most):
+    """As `run_alone`, for a random function."""
+    _, function, args, route, guarded.sms = draw_call(seed, device, most, margin=0)
+    with tileops.mode("force", route=route), guarded:
+        with_gradients(tileops.fuse(function), *args)
     return _most_elements(args)
 
 

@@ -1,11 +1,12 @@
 """Runs every op's plan with guard bytes around each buffer that it writes."""
 
 import dataclasses
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torch_tileops import Declined
+from torch_tileops import Declined, fusing
 from torch_tileops.runtime import dispatch, geometry, kernels, wire
 from torch_tileops.runtime.plan import Plan, Reference, Source, TensorMap, flatten
 from torch_tileops.runtime.registry import OPS
@@ -85,6 +86,19 @@ class Unguarded(Guarded):
 
 class Planning(Unguarded):
     """Runs nothing, and so takes meta tensors. It only notes the kernels."""
+
+    def __init__(self, gpu):
+        super().__init__(gpu)
+        self.patches = []
+
+    def __enter__(self):
+        self.patches.append(mock.patch.object(fusing, "has_kernels", lambda _: True))
+        self.patches[-1].start()
+        return super().__enter__()
+
+    def __exit__(self, *error):
+        self.patches.pop().stop()
+        return super().__exit__(*error)
 
     def decline(self, op, args):
         raise Declined(op.name)

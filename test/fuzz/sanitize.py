@@ -21,18 +21,20 @@ from support import KERNEL_DEVICE
 from support.entries import ENTRIES
 from torch_tileops.cli.precompile import FAMILIES, sample_plans
 from torch_tileops.elementwise import params as elementwise
+from torch_tileops.expr.stages import rounds_of
 from torch_tileops.gemm import params as gemm
 from torch_tileops.reductions import params as reductions
 from torch_tileops.rowwise import params as rowwise
 from torch_tileops.runtime import geometry
 
-from .cases import run_alone
+from .cases import run_alone, run_function_alone
 from .guards import Planning, Unguarded
 
 SEEDS, ELEMENTS = 150, 2**17
 """Of each op's candidates."""
 USES_CUBLAS = "linear_cross_entropy"
 """Racecheck crashes on cuBLAS's kernels. This op's own kinds are also among the samples."""
+RUNS = {entry.name: partial(run_alone, entry) for entry in ENTRIES} | {"fuse": run_function_alone}
 
 
 def kinds_of(spec):
@@ -48,7 +50,8 @@ def kinds_of(spec):
         facts = [(f"{c.dtype.itemsize} bytes", c.variant), (c.trait,)]
     elif isinstance(c, rowwise.Config):
         facts = [(c.operands[0].dtype.itemsize, c.vector, c.peeled), (spec.name, c.peeled)]
-        facts += [(c.pieces, c.peeled)]
+        facts += [(c.pieces, c.peeled), (min(len(rounds_of(c.formula)), 3), "rounds")]
+        facts += [(o.role, o.access, o.is_shared) for o in c.operands]
     elif isinstance(c, gemm.Epilogue):
         facts = [(c.out.itemsize, c.addend is not None)]
     else:
@@ -56,15 +59,15 @@ def kinds_of(spec):
     return {(file, *fact) for fact in facts}
 
 
-def candidates(gpu, number):
+def candidates(gpu, name):
     """Each kind that an op's cases reach, with the case's size, op and seed."""
     found = []
     for seed in range(SEEDS):
         planning = Planning(gpu)
         with contextlib.suppress(tileops.Declined):
-            size = run_alone(ENTRIES[number], seed, "meta", planning, ELEMENTS)
+            size = RUNS[name](seed, "meta", planning, ELEMENTS)
             kinds = set().union(*map(kinds_of, planning.kernels))
-            found += [(kind, (size, number, seed)) for kind in kinds]
+            found += [(kind, (size, name, seed)) for kind in kinds]
     return found
 
 
@@ -92,13 +95,13 @@ def smallest_samples(family, gpu):
     return {kind: sample for kind, (_, *sample) in found.items()}
 
 
-def run_case(number, seed):
+def run_case(name, seed):
     runner = Unguarded()
     try:
-        run_alone(ENTRIES[number], seed, "cuda", runner, ELEMENTS)
+        RUNS[name](seed, "cuda", runner, ELEMENTS)
         torch.cuda.synchronize()
     except Exception as error:
-        raise RuntimeError(f"{ENTRIES[number].name} seed {seed}: {error}") from None
+        raise RuntimeError(f"{name} seed {seed}: {error}") from None
     return runner.kernels
 
 
@@ -125,7 +128,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=5)
     options = parser.parse_args()
     pattern = options.ops or f"(?!{USES_CUBLAS}).*"
-    chosen = [i for i, entry in enumerate(ENTRIES) if re.fullmatch(pattern, entry.name)]
+    chosen = [name for name in RUNS if re.fullmatch(pattern, name)]
     if not KERNEL_DEVICE or not chosen:
         parser.error("no op matches" if KERNEL_DEVICE else "kernels need an NVIDIA GPU")
     torch.set_num_threads(1)

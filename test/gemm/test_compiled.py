@@ -8,11 +8,11 @@ import torch
 from expecttest import assert_expected_inline
 
 from support import meta
-from support.ptx import instructions, ptx_of
+from support.ptx import instructions, ptx_of, stack_bytes
 from torch_tileops.gemm import tiling
 from torch_tileops.gemm.params import MAX_STAGES, Config, Epilogue
 from torch_tileops.gemm.problem import Problem, matrix_of
-from torch_tileops.runtime import geometry, kernels
+from torch_tileops.runtime import geometry
 from torch_tileops.runtime.plan import KernelSpec
 
 pytest.importorskip("cutlass")
@@ -28,12 +28,10 @@ def operands(m, n, k, layouts=("row", "col"), dtype=BF16):
     ]
 
 
-def stack_bytes(kernel, config, arch):
-    """Spills live in the stack frame, whose size the cubin notes in its attribute 0x11."""
-    spec = KernelSpec(f"mm_{kernel}", f"torch_tileops.gemm.kernel_{kernel}", config)
-    cubin = kernels.binary(spec, arch, "mm").cubin
-    sizes = re.findall(rb"\x04\x11\x08\x00.\x00\x00\x00(....)", cubin, flags=re.DOTALL)
-    return max(int.from_bytes(size, "little") for size in sizes)
+def spilled(kernel, config, arch):
+    return stack_bytes(
+        KernelSpec(f"mm_{kernel}", f"torch_tileops.gemm.kernel_{kernel}", config), arch
+    )
 
 
 @pytest.mark.parametrize("layouts", LAYOUTS, ids="-".join)
@@ -113,12 +111,12 @@ def test_no_wgmma_kernel_spills(tile):
     for (variant, epilogue), k_major in zip(STORES, itertools.cycle((True, False))):
         if variant != "boxes" or tile[1] % 64 == 0:
             config = Config(BF16, (k_major, k_major), tile, epilogue, variant)
-            assert stack_bytes("wgmma", config, 90) == 0, config
+            assert spilled("wgmma", config, 90) == 0, config
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
 def test_no_wmma_or_merge_kernel_spills(arch):
-    assert stack_bytes("merge", Epilogue(BF16, BF16), arch) == 0
+    assert spilled("merge", Epilogue(BF16, BF16), arch) == 0
     kinds = itertools.cycle([(F16, (False, False)), (BF16, (True, True)), (F16, (True, False))])
     for k, variant in ((4096, "aligned"), (4093, "shifted")):
         a = geometry.geometry_of(meta(4096, k))
@@ -128,4 +126,4 @@ def test_no_wmma_or_merge_kernel_spills(arch):
         for option, (dtype, k_major) in zip(options, kinds, strict=False):
             epilogue = Epilogue(dtype, dtype)
             config = Config(dtype, k_major, option.tile, epilogue, variant, option.stages)
-            assert stack_bytes("wmma", config, arch) == 0, config
+            assert spilled("wmma", config, arch) == 0, config

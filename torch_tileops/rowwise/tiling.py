@@ -18,6 +18,8 @@ SPLIT_THREADS = 256
 """Of a CTA on the split route. Twice as many cost up to 20%."""
 ROOMY_THREADS = 512
 """In a larger CTA, no second one fits beside it to load while this one computes."""
+CROWDED_THREADS = 896
+"""In so large a CTA a thread gets 72 registers, not 64, and a crowded tile does not spill."""
 MIN_LANES = 4
 """A short row is read in runs of 64 bytes where it can be. Single vectors take a third longer."""
 LOOP_FILL = 0.75
@@ -50,6 +52,8 @@ class Work(NamedTuple):
     """The most columns that a row has outside its vectors."""
     tiles: tuple[int, ...]
     """Those whose operands fit a thread's registers."""
+    is_crowded: bool
+    """The largest of them leaves too few for the operands' addresses."""
     reduces: bool
     rereads: bool
     """A row is needed again after its first round."""
@@ -61,9 +65,14 @@ class Work(NamedTuple):
     def min_lanes(self) -> int:
         return ceil_power_of_two(ceil_div(self.edges, 2))
 
+    def most_threads(self, tile: int) -> int:
+        if self.sums_columns:
+            return loop_threads(tile)
+        return CROWDED_THREADS if self.is_crowded and tile == self.tiles[-1] else MAX_THREADS
+
     def capacity(self, tile: int) -> int:
         """The vectors that a CTA can hold."""
-        return tile * (loop_threads(tile) if self.sums_columns else MAX_THREADS)
+        return tile * self.most_threads(tile)
 
     def tile(self, wanted: int) -> int:
         return max([tile for tile in self.tiles if tile <= wanted] or self.tiles[:1])
