@@ -10,7 +10,7 @@
 
 namespace tileops {
 
-// The tensors and run-time scalars among the arguments, in order. A plan refers to them by position.
+// The tensors, generators and run-time scalars among the arguments, in order. A plan refers to them by position.
 using Slots = c10::SmallVector<const c10::IValue*, 12>;
 
 class Key {
@@ -28,6 +28,9 @@ class Key {
       words_.push_back(value.isInt() ? kInt : value.isDouble() ? kDouble : kBool);
       if (run_time) slots.push_back(&value);
       else words_.push_back(bits(value));
+    } else if (value.isGenerator()) {
+      words_.append({kGenerator, int64_t(value.toGenerator().device().type())});
+      slots.push_back(&value);
     } else if (value.isString()) {
       auto text = value.toStringView();
       words_.append({kString, int64_t(text.size())});
@@ -52,7 +55,7 @@ class Key {
   c10::Device device = c10::kCPU;  // Of the first tensor that is not on the CPU.
 
  private:
-  enum Tag : int64_t { kNone, kTensor, kInt, kDouble, kBool, kString, kList };
+  enum Tag : int64_t { kNone, kTensor, kInt, kDouble, kBool, kString, kList, kGenerator };
 
   // Those of PyTorch's that a plan depends on.
   static int64_t settings() {

@@ -9,6 +9,7 @@
 
 #include "driver.h"
 #include "key.h"
+#include "random.h"
 
 namespace tileops {
 
@@ -51,7 +52,7 @@ struct Buffer {
 
 // A kernel parameter whose value changes from call to call.
 struct Reference {
-  enum Source : int64_t { kArgumentAddress, kBufferAddress, kAsInt64, kAsFloat64 };
+  enum Source : int64_t { kArgumentAddress, kBufferAddress, kAsInt64, kAsFloat64, kRandomState };
   int64_t param, source, index, offset;
   explicit Reference(Reader& in) : param(in.next()), source(in.next()), index(in.next()), offset(in.next()) {}
 
@@ -61,6 +62,10 @@ struct Reference {
     if (source == kArgumentAddress) return reinterpret_cast<int64_t>(value.toTensor().const_data_ptr()) + offset;
     auto scalar = value.isTensor() ? value.toTensor().item() : value.toScalar();  // A 0-d CPU tensor is a scalar.
     return source == kAsInt64 ? scalar.toLong() : std::bit_cast<int64_t>(scalar.toDouble());
+  }
+
+  at::Generator generator(const Slots& slots, c10::Device device) const {
+    return index < 0 ? at::globalContext().defaultGenerator(device) : slots[index]->toGenerator();
   }
 };
 
@@ -86,12 +91,17 @@ struct Launch {
         overlaps(in.next()), constants(in.list<decltype(constants)>()), references(in.records<Reference>()),
         views(in.records<TiledView>()) {}
 
-  void run(const Driver& driver, void* stream, const Slots& slots, const Buffers& buffers) const {
+  void run(const Driver& driver, c10::Device device, void* stream, const Slots& slots, const Buffers& buffers) const {
     // A narrower parameter is the low bytes of its word.
     c10::SmallVector<int64_t, 64> words(constants.begin(), constants.end());
     c10::SmallVector<void*, 64> params;
     for (auto& word : words) params.push_back(&word);
-    for (auto& reference : references) words[reference.param] = reference.resolve(slots, buffers);
+    std::optional<RandomState> random;
+    for (auto& reference : references) {
+      bool is_random = reference.source == Reference::kRandomState;
+      if (is_random && !random) random = draw_random_state(reference.generator(slots, device));
+      words[reference.param] = is_random ? random->at(reference.offset) : reference.resolve(slots, buffers);
+    }
 
     std::vector<TensorMap> maps(views.size());
     for (size_t i = 0; i < views.size(); ++i) {
@@ -152,7 +162,7 @@ struct Plan {
     // CPU tensors get here only when the driver is a stand-in.
     void* stream = device.is_cpu() ? nullptr : c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
     driver.ensure_context(device.index());
-    for (auto& launch : launches) launch.run(driver, stream, slots, tensors);
+    for (auto& launch : launches) launch.run(driver, device, stream, slots, tensors);
     tensors.resize(results);
     return tensors;
   }

@@ -110,6 +110,13 @@ def is_being_compiled() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def keep_calls_apart(overload: Any) -> None:
+    """AOTAutograd merges equal calls of a random op unless it is on a list, whatever its tags."""
+    listed = importlib.import_module("torch._functorch.compile_utils").rand_ops
+    if overload.overloadpacket not in listed:
+        listed.append(overload.overloadpacket)
+
+
 def hidden_from_dynamo(kernel: Callable[..., Any]) -> Callable[..., Any]:
     """Where `torch.compile` leaves a frame to eager, it traces the Python that an op calls next.
 

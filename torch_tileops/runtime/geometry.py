@@ -24,7 +24,7 @@ class Geometry(NamedTuple):
     misalignment: int = 0
     """The address of the first element, modulo 32."""
     slot: int = 0
-    """The position among the call's tensors and run-time scalars."""
+    """The position among the call's tensors, generators and run-time scalars."""
 
     @property
     def address(self) -> Reference:
@@ -54,6 +54,14 @@ class Scalar(NamedTuple):
     def within(self, low: float, high: float) -> tuple[Bound, ...]:
         """Eager checks the range of a Python number, and not that of a tensor."""
         return (Bound(self.slot, low, high),) if self.kind in (int, float) else ()
+
+
+class Generator(NamedTuple):
+    """A `torch.Generator` without its state."""
+
+    slot: int
+    is_on_device: bool
+    """It is for the kind of device that the call runs on."""
 
 
 class Gpu(NamedTuple):
@@ -169,6 +177,8 @@ def _describe(
             value = geometry_of(value, slot) if is_there else Scalar(value.dtype, slot)
         elif isinstance(value, list):
             value = _describe(value, [is_run_time] * len(value), device, slots)
+        elif isinstance(value, torch.Generator):
+            value = Generator(next(slots), value.device.type == device.type)
         elif is_run_time and value is not None:
             value = Scalar(type(value), next(slots))
         described.append(value)

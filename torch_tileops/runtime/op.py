@@ -70,6 +70,10 @@ class Op:
     def is_run_time(self) -> tuple[bool, ...]:
         return tuple(name in self.run_time for name, _, _ in self._formals)
 
+    @functools.cached_property
+    def is_random(self) -> bool:
+        return any(name == "generator" for name, _, _ in self._formals)
+
     def counted_as(self, args: Sequence[Any]) -> str:
         return self.part_of(*args) if callable(self.part_of) else self.part_of or self.name
 

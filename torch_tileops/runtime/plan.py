@@ -35,6 +35,7 @@ class Source(enum.IntEnum):
     BUFFER_ADDRESS = 1
     AS_INT64 = 2
     AS_FLOAT64 = 3
+    RANDOM_STATE = 4
 
 
 @dataclass(slots=True)
@@ -102,9 +103,20 @@ class Decline(NamedTuple):
     """A sentence that a user can act on."""
 
 
+UNPROVEN = Decline("the kernel has not been run on a GPU yet, so only mode 'force' uses it")
+
+
 def buffer_address(index: int) -> Reference:
     """The address of one of a plan's buffers. Outputs are numbered first, then scratch."""
     return Reference(Source.BUFFER_ADDRESS, index)
+
+
+def random_state(slot: int | None) -> tuple[Reference, ...]:
+    """The three parameters of `primitives.random.Philox`. Each launch advances the generator.
+
+    That is the one in `slot`, or else the device's default.
+    """
+    return tuple(Reference(Source.RANDOM_STATE, -1 if slot is None else slot, i) for i in range(3))
 
 
 class PlanBuilder:

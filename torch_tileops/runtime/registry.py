@@ -32,7 +32,8 @@ def define(op: Op) -> Any:
     """Make `torch.ops.tileops.NAME` exist, and return the overload."""
     OPS[op.overload_name] = op
     modes.ROUTES.update(op.routes)
-    _library.define(op.schema, tags=(torch.Tag.pt2_compliant_tag,))
+    random = [torch.Tag.nondeterministic_seeded] if op.is_random else []
+    _library.define(op.schema, tags=(torch.Tag.pt2_compliant_tag, *random))
 
     def implement(key: str, kernel: Callable[..., Any]) -> None:
         _library.impl(op.overload_name, op.by_position(kernel), key)
@@ -82,6 +83,8 @@ def _fake(op: Op, *args: Any) -> Any:
     if compat.is_being_compiled():
         for hook in on_trace:
             hook()
+        if op.is_random:
+            compat.keep_calls_apart(op.overload)
     return (op.fake or op.eager)(*args)
 
 
