@@ -69,6 +69,8 @@ class Case:
     neighbour_of: "Case | None" = None
     margins: Margins | None = None
     """By default, those of a plain product or of a memory-bound op."""
+    comparable: Function | None = None
+    """Where right results may differ: `comparable(result, *inputs)` is checked in their place."""
 
     def floor(self, bytes_moved: int, card: Ceilings = H100) -> float:
         return LAUNCH_US + max(bytes_moved / card.bytes_per_us, self.flops / card.flops_per_us)

@@ -44,6 +44,7 @@ def measure(
     sets, arena = timing.input_sets(case.inputs), timing.Arena()
     expected = contenders.with_backward(case.eager, case, sets[0])(*sets[0])
     functions, skipped = {}, {}
+    comparable = case.comparable or (lambda result, *inputs: result)
     for name in (OURS, *peers):
         try:
             function = contenders.build(name, case)
@@ -51,7 +52,8 @@ def measure(
                 continue
             function = contenders.with_backward(function, case, sets[0])
             if name != "eager":  # Some write to their inputs, so they get copies.
-                contenders.check(function(*(x.clone() for x in sets[0])), expected)
+                result = function(*(x.clone() for x in sets[0]))
+                contenders.check(comparable(result, *sets[0]), comparable(expected, *sets[0]))
             if name in contenders.LIBRARIES:
                 contenders.check_capturable(function, [x.clone() for x in sets[0]])
             functions[name] = function

@@ -91,6 +91,8 @@ def test_other_layouts_get_eagers_answer_or_an_error(entry, layout, device):
 
 @each_entry
 def test_one_nan_reaches_the_results_that_it_reaches_in_eager(entry, gpu):
+    if entry.name == "sample":
+        pytest.skip("NaN stops it with an assertion")
     ours, eager, x = example(entry, gpu)
     for place in (0, x.numel() // 2, -1):
         spoiled = x.contiguous().clone()

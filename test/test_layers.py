@@ -12,7 +12,7 @@ LAYERS = [
     {"runtime"},
     {"expr"},
     {"reductions", "elementwise"},
-    {"copies"},
+    {"copies", "selection"},
     {"gemm"},
     {"rowwise"},
     {"layers"},

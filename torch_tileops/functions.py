@@ -5,4 +5,6 @@ from .elementwise.functions import *
 from .gemm.functions import *
 from .layers.functions import *
 from .reductions.functions import *
+from .reductions.scans.functions import *
 from .rowwise.functions import *
+from .selection.functions import *

@@ -90,6 +90,34 @@ def reduction(d, name, dtype):
     return (d.tensor(shape, dtype),), options
 
 
+def scan(d, name, dtype):
+    shape = d.shape()
+    result = d.choice((None, None, dtype if dtype != torch.bool else None, torch.float32))
+    return (d.tensor(shape, dtype), d.randrange(len(shape))), {"dtype": result}
+
+
+def topk(d, name, dtype):
+    shape, spread = d.shape(), d.choice((1, 4, 1000))
+    dim = d.choice((-1, shape.index(max(shape)), d.randrange(len(shape))))
+    k = min(d.size(2048), d.size(2 * shape[dim]), shape[dim])
+    return (d.tensor(shape, dtype, -spread, spread), k, dim), {"largest": d.random() < 0.7}
+
+
+def sample(d, name, dtype):
+    """Each has a setting that leaves only the likeliest token."""
+    shape = d.shape(d.randint(1, 3))
+    logits = d.values(shape, dtype, -2, 2).nan_to_num(-math.inf, -math.inf, -math.inf)
+    settings = {"temperature": d.choice((0.5, 30.0)), "top_k": d.size(2 * shape[-1]) - 1}
+    settings |= {"top_p": d.choice((0.5, 1.0)), "min_p": d.choice((0.0, 0.5))}
+    key, value = d.choice((("temperature", 0.0), ("top_p", 0.0), ("top_k", 1), ("min_p", 1.0)))
+    place = torch.randint(shape[-1], (*shape[:-1], 1), generator=d.generator)
+    logits.scatter_(-1, place, 3 if value else 2)
+    settings[key] = value
+    for key in d.sample(sorted(settings), d.choice((0, 0, 4))):
+        settings[key] = torch.full(shape[:-1], settings[key]).to(d.device)
+    return (d.view_of(logits, writable=True),), settings
+
+
 def unary(d, name, dtype):
     ranges = {"fast_tan": (-1, 1), "fast_exp10": (-2, 2), "fast_log": (0.5, 4)}
     return (d.tensor(d.shape(), dtype, *ranges.get(name.removesuffix("2"), (-3, 3))),), {}
@@ -182,6 +210,9 @@ DRAWS = {
         unary: "fast_exp fast_exp10 fast_log fast_log2 fast_log10 fast_sin fast_cos fast_tan exp "
         "log sqrt rsqrt sin cos tanh sigmoid silu gelu logical_not clone contiguous",
         binary: "add sub mul div swiglu geglu lt le gt ge eq ne logical_and logical_or",
+        scan: "cumsum",
+        topk: "topk",
+        sample: "sample",
         where: "where",
         cast: "cast",
         copy_: "copy_",

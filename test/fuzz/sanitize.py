@@ -24,8 +24,10 @@ from torch_tileops.elementwise import params as elementwise
 from torch_tileops.expr.stages import rounds_of
 from torch_tileops.gemm import params as gemm
 from torch_tileops.reductions import params as reductions
+from torch_tileops.reductions.scans import params as scans
 from torch_tileops.rowwise import params as rowwise
 from torch_tileops.runtime import geometry
+from torch_tileops.selection import params as selection
 
 from .cases import run_alone, run_function_alone
 from .guards import Planning, Unguarded
@@ -52,6 +54,10 @@ def kinds_of(spec):
         facts = [(c.operands[0].dtype.itemsize, c.vector, c.peeled), (spec.name, c.peeled)]
         facts += [(c.pieces, c.peeled), (min(len(rounds_of(c.formula)), 3), "rounds")]
         facts += [(o.role, o.access, o.is_shared) for o in c.operands]
+    elif isinstance(c, scans.Config):
+        facts = [(c.dtype.itemsize, c.result.itemsize, c.vector), (c.reverse, c.vector > 1)]
+    elif isinstance(c, selection.Config):
+        facts = [(c.dtype.itemsize, c.vector), (c.width, c.vector > 1), (any(c.settings),)]
     elif isinstance(c, gemm.Epilogue):
         facts = [(c.out.itemsize, c.addend is not None)]
     else:

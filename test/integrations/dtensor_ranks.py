@@ -24,6 +24,8 @@ ON_SHARDS = [
     (tileops.mul, [(X, COLUMNS), (W, ROWS)], COLUMNS),
     (lambda x: tileops.var_mean(x, 0), [(X, COLUMNS)], ROWS),
     (lambda x: tileops.max(x, 1, True), [(X, ROWS)], ROWS),
+    (lambda x: tileops.topk(x, 2), [(X, ROWS)], ROWS),
+    (lambda x: tileops.cumsum(x, 0), [(X, COLUMNS)], COLUMNS),
     (lambda x: tileops.sum(x, 1), [(X, COLUMNS)], Partial()),
     (tileops.cross_entropy, [(X, ROWS), (TARGET, ROWS)], WHOLE),
     (tileops.cross_entropy, [(X, ROWS), (TARGET, ROWS), (CLASS_WEIGHTS, WHOLE)], WHOLE),
@@ -36,6 +38,7 @@ ON_SHARDS = [
 THROUGH_EAGER = [
     (lambda x, w: tileops.rms_norm(x, [6], w), [(X, COLUMNS), (W, WHOLE)]),
     (lambda x: tileops.softmax(x, -1), [(X, COLUMNS)]),
+    (lambda x: tileops.cumsum(x, 1), [(X, COLUMNS)]),
     (lambda x: tileops.amax(x, 1), [(X, COLUMNS)]),
     (lambda x: tileops.var_mean(x, 1), [(X, COLUMNS)]),
     (lambda x: tileops.mean(x, 1), [(X, COLUMNS)]),

@@ -85,6 +85,14 @@ def test_it_takes_the_calls_that_kernels_win(function, shapes, ops):
     assert taken_from(function, *shapes) == ops
 
 
+def test_in_force_mode_it_takes_topk_and_scans():
+    with tileops.mode("force"):
+        assert taken_from(lambda x: torch.topk(x / 0.7, 50).values, (8, VOCABULARY)) == ["topk"]
+        assert taken_from(lambda x: (x * 2).cumsum(-1) > 1, (8, VOCABULARY)) == ["cumsum"]
+        assert taken_from(lambda x: torch.cumsum(x, dim=1), (16384, 4096)) == ["cumsum"]
+        assert taken_from(lambda x: x.cumsum(1) * 2, (16384, 4096)) == []
+
+
 @pytest.mark.parametrize(
     ("function", "shapes"),
     [
@@ -95,6 +103,8 @@ def test_it_takes_the_calls_that_kernels_win(function, shapes, ops):
         (lambda x: x.softmax(-1) * 2, [(4096, VOCABULARY)]),
         (lambda x: x.double().sum(1), [(2, 2**22)]),
         (lambda x, w: F.linear(x, w), [(4096, 4096), (4096, 4096)]),
+        (lambda x: x.cumsum(1) * 2, [(16384, 4096)]),
+        (lambda x: x.topk(4096), [(8, VOCABULARY)]),
         (overwritten_logits, [(4096, VOCABULARY), (4096,)]),
         (logits_of_another_mode, [(4096, VOCABULARY), (4096,)]),
     ],

@@ -27,13 +27,14 @@ def enabled(function):
 
 
 class ThroughTorch(Entry):
-    ours = property(lambda self: enabled(self.eager))
+    ours = property(lambda self: enabled(self.infos[0].op))
     around_backward = staticmethod(tileops.enable)
 
 
 def through_torch(entry):
     fields = {field.name: getattr(entry, field.name) for field in dataclasses.fields(entry)}
-    return ThroughTorch(**fields | {"reference": None, "samples": None})
+    reference = entry.reference if entry.name == "topk" else None  # It settles ties.
+    return ThroughTorch(**fields | {"reference": reference, "samples": None})
 
 
 @contextlib.contextmanager

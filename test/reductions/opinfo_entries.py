@@ -23,4 +23,11 @@ ENTRIES = [
     *entries("max min", ALL, exact=True, skipped_variants=("binary",)),
     *entries("argmax argmin", NUMBERS, exact=True),
     Entry("vector_norm", FLOATS, along_rows, "linalg.vector_norm"),
+    Entry(
+        "cumsum",
+        (*FLOATS, torch.float64, torch.int8, torch.uint8, torch.int16, *ALL[3:]),
+        lambda make: ((make(6, 10), 1), {}),
+        "cumsum",
+        private_ops=("_cumsum_from_end",),
+    ),
 ]

@@ -18,7 +18,7 @@ from ..runtime.op import Op
 from ..runtime.plan import KernelSpec, Plan
 from . import cache
 
-FAMILIES = ("copies", "elementwise", "gemm", "reductions", "rowwise")
+FAMILIES = ("copies", "elementwise", "gemm", "reductions", "rowwise", "selection")
 SHORT_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 

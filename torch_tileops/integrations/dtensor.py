@@ -30,7 +30,7 @@ def _norm(op: Op, args: Arguments, x: DTensor, dim: int) -> Placement | None:
     return Shard(dim) if dim < x.ndim - row_dims else None
 
 
-def _softmax(op: Op, args: Arguments, x: DTensor, dim: int) -> Placement | None:
+def _along_one(op: Op, args: Arguments, x: DTensor, dim: int) -> Placement | None:
     return Shard(dim) if dim != args["dim"] % x.ndim else None
 
 
@@ -55,7 +55,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(elementwise.__all__, _elementwise),
     **dict.fromkeys(reductions.__all__, _reduction),
     **dict.fromkeys(NORMS, _norm),
-    **dict.fromkeys(("softmax", "log_softmax"), _softmax),
+    **dict.fromkeys(("softmax", "log_softmax", "cumsum", "topk"), _along_one),
     **dict.fromkeys(LOSSES, _loss),
 }
 GATHERING = (*NORMS, "nansum", "aminmax", "var_mean", "std_mean", "count_nonzero")
@@ -63,6 +63,8 @@ GATHERING = (*NORMS, "nansum", "aminmax", "var_mean", "std_mean", "count_nonzero
 
 
 def run(op: Op, *values: Any) -> Any:
+    if op.is_random:  # Each rank has a generator of its own, and they need not agree.
+        raise TypeError(f"tileops.{op.name} takes no DTensor: pass to_local() or full_tensor()")
     args = {formal.name: v for formal, v in zip(op.formal_schema.arguments, values, strict=True)}
     placements = _placements(op, args)
     if placements is None and op.name in GATHERING:

@@ -143,6 +143,8 @@ for overload, op in OPS.items():
 for name in ("all", "any"):
     for aten in (name, f"{name}.dim"):
         _serve(aten, name, partial(_truth, name), "reductions")
+_serve("cumsum", "cumsum", partial(OPS["cumsum"].planner, same_bits=False), "reductions")
+_serve("topk", "topk", None, "selection")
 
 # ATen's clone, contiguous, reshape and conversions all allocate and then call this.
 _serve("copy_", "_copy_", _copy, "copies", "clone", "contiguous", "cast")

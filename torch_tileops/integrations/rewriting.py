@@ -32,7 +32,7 @@ REDUCTIONS = (
     "sum nansum mean amax amin aminmax max min argmax argmin var std var_mean std_mean logsumexp"
 ).split()
 
-_SHARED = (*REDUCTIONS, *SOFTMAXES, *PRODUCTS[1:])
+_SHARED = (*REDUCTIONS, *SOFTMAXES, *PRODUCTS[1:], "topk", "cumsum")
 NAMES: dict[Any, str] = {
     **{name: name for name in _SHARED},  # The target of a method call is its name.
     **{getattr(torch, name): name for name in _SHARED},
@@ -98,6 +98,10 @@ def _take(node: Node, call: Call) -> str | None:
     plan, tensors = planned
     if call.name in PRODUCTS:
         wins = _is_odd_sized(plan, tensors)
+    elif call.name == "topk":
+        wins = True  # Inductor calls ATen's.
+    elif call.name == "cumsum":
+        wins = _wins_on_scan(node, plan, tensors[0])
     else:
         wins = _wins_on_rows(node, call.name, narrow or first, cast, plan, tensors[0])
     if not wins:
@@ -191,9 +195,19 @@ def _wins_on_rows(
     if not (rows <= FEW_ROWS or is_odd or (length >= LONG_ROW and not is_reduction)):
         return False
 
-    # Otherwise the win is smaller than a pass over memory, which Inductor may be saving.
+    return _stands_alone(node, operand, cast, has_large_result=name in SOFTMAXES)
+
+
+def _wins_on_scan(node: Node, plan: Plan, x: torch.Tensor) -> bool:
+    if plan.route == "xcta":
+        return x.numel() * x.itemsize <= CACHED_BYTES
+    return _stands_alone(node, node.args[0], None, has_large_result=True)
+
+
+def _stands_alone(node: Node, operand: Any, cast: Node | None, has_large_result: bool) -> bool:
+    """If not, fusing may save Inductor a pass over memory, which is more than most wins."""
     source = graphs.source_of(operand)
     neighbours = [source, *graphs.readers_of(source)]
-    if name in SOFTMAXES:
+    if has_large_result:
         neighbours += graphs.readers_of(node)
     return all(other in (node, cast) or graphs.is_boundary(other) for other in neighbours)

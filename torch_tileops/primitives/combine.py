@@ -10,8 +10,10 @@ from typing import Any
 import cutlass
 from cutlass import Constexpr, Int32, cute
 
+from .arithmetic import select
+from .hardware import WARP
 from .ptx import Value
-from .sync import exchange, send_to_cta
+from .sync import exchange, read_lane, send_to_cta
 
 State = tuple[Value, ...]
 
@@ -44,6 +46,20 @@ def combine_groups(trait: Constexpr, state: State, lanes: Int32) -> State:
         state = trait.combine(state, tuple([exchange(field, distance) for field in state]))
         distance >>= 1
     return state
+
+
+def scan_lanes(value: Value, span: Value | int = WARP, step: Value | int = 1) -> State:
+    """The sum over the earlier lanes, and over all, among those of a group that lie `step` apart.
+
+    A group is `span` neighbours. Both are powers of two, and the whole warp must call this.
+    """
+    lane, zero = cute.arch.lane_idx(), type(value)(0)
+    place = lane & (span - 1)
+    for distance in (1, 2, 4, 8, 16):
+        earlier = read_lane(value, lane - distance)
+        value = select((place >= distance) & (step <= distance), earlier + value, value)
+    before = select(place >= step, read_lane(value, lane - step), zero)
+    return before, read_lane(value, lane | (span - step))
 
 
 def scratch_planes(scratch: cute.Pointer, slots: Value, trait: Any) -> list[Any]:

@@ -4,7 +4,7 @@ import functools
 import operator
 from typing import Any
 
-from cutlass import Int32, Int64, Uint32, cute
+from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from .control import when
 from .convert import from_words, to_words
@@ -48,6 +48,28 @@ def exchange(value: Value, lane_mask: Value | int) -> Value:
     return from_words([inline(text, [Uint32], x, pure=False)[0] for x in operands], type(value))
 
 
+def read_lane(value: Value, lane: Value) -> Value:
+    """The value of another lane, modulo the size of a warp. The whole warp must call this."""
+    text = f"shfl.sync.idx.b32 $0, $1, $2, {WARP - 1}, -1;"
+    words = [inline(text, [Uint32], [word, lane], pure=False)[0] for word in to_words(value)]
+    return from_words(words, type(value))
+
+
+def count_in_cta(condition: Value) -> Value:
+    """A barrier, which gives the number of threads for which the condition holds."""
+    return inline("bar.red.popc.u32 $0, 0, $1;", [Int32], [Boolean(condition)], pure=False)[0]
+
+
+def increment_shared(address: Value) -> Value:
+    """Atomically add 1 to an `Int32` in shared memory, and give what it was."""
+    return inline("atom.shared.add.u32 $0, [$1], 1;", [Int32], [address], pure=False)[0]
+
+
+def tally_shared(address: Value) -> None:
+    """`increment_shared` with no result, which takes no longer when lanes share an address."""
+    inline("red.shared.add.u32 [$0], 1;", [], [address], pure=False)
+
+
 def open_mailboxes(first: Any, count: int) -> None:
     """Mbarriers for `send_to_cta`. The other CTAs' are open after `cute.arch.cluster_wait()`."""
 
@@ -59,6 +81,12 @@ def open_mailboxes(first: Any, count: int) -> None:
     when(cute.arch.thread_idx()[0] == 0, initialise)
     cute.arch.mbarrier_init_fence()
     cute.arch.cluster_arrive_relaxed()
+
+
+def load_from_cta(pointer: Any, rank: Value | int, predicate: Value) -> Value:
+    """The `Int32` at `pointer`'s place in another CTA of the cluster, or 0 if not `predicate`."""
+    text = "mov.b32 $0, 0; @$2 ld.shared::cluster.b32 $0, [$1];"
+    return inline(text, [Int32], [_in_cta(pointer, rank), Boolean(predicate)], pure=False)[0]
 
 
 def store_to_cta(pointer: Any, rank: Value | int, value: Value) -> None:

@@ -1,10 +1,15 @@
 """Reduces any tensor and set of dimensions to the fewest axes that describe the same work."""
 
+import math
 from collections.abc import Collection
 
-from ..runtime.dims import join
+from ..runtime.dims import Sizes, coalesce, join
 from ..runtime.geometry import Geometry
-from .params import Axis
+from ..runtime.plan import Decline
+from .params import MINOR_AXES, Axis, Outer
+
+SPARE_AXIS = Axis(1, 0, 0)
+TOO_MANY_AXES = Decline("too many of its dimensions are out of order; pass a contiguous tensor")
 
 
 def split_axes(
@@ -32,6 +37,23 @@ def split_axes(
     if len(reduced) > 1:
         reduced = _join(reduced if keep_order else in_memory_order(reduced))
     return kept, reduced
+
+
+def along(x: Geometry, dim: int, out_strides: Sizes) -> tuple[Axis, list[Axis]] | Decline:
+    """For an op that works along one dimension: that one, and the others, last first."""
+    axes = [*map(Axis, x.shape, x.strides, out_strides)] or [Axis(1, 1, 1)]
+    if not -len(axes) <= dim < len(axes):
+        return Decline("the dimension is out of range")
+    inner = axes.pop(dim)
+    sizes, *strides = zip(*axes or [SPARE_AXIS], strict=True)
+    others = [Axis(size, *steps) for size, steps in coalesce(sizes, strides)]
+    return (inner, others) if len(others) <= MINOR_AXES + 1 else TOO_MANY_AXES
+
+
+def as_outer(axes: list[Axis]) -> Outer:
+    *minor, (size, stride, out_stride) = axes or [SPARE_AXIS]
+    count = size * math.prod([axis.size for axis in minor])
+    return Outer((*minor, *[SPARE_AXIS] * (MINOR_AXES - len(minor))), stride, out_stride, count)
 
 
 def in_memory_order(axes: list[Axis]) -> list[Axis]:

@@ -47,11 +47,14 @@ def sink_types(config: Config) -> Sink:
     return Sink(outputs, pointer_to(Uint8), Int64(0), Int64(0), Float32(0), Float32(0))
 
 
-def param_types(config: Config) -> Params:
+def source_types(dtype: torch.dtype) -> Source:
     minor = tuple(Axis(Int64(0), Int64(0), Int64(0)) for _ in range(MINOR_AXES))
     outer = Outer(minor, Int64(0), Int64(0), Int64(0))
-    source = Source(pointer_to(ELEMENT_TYPES[config.dtype]), Int64(0), Int64(0), outer)
-    return Params(source, sink_types(config), Int32(0), Int32(0), Int64(0))
+    return Source(pointer_to(ELEMENT_TYPES[dtype]), Int64(0), Int64(0), outer)
+
+
+def param_types(config: Config) -> Params:
+    return Params(source_types(config.dtype), sink_types(config), Int32(0), Int32(0), Int64(0))
 
 
 @cute.jit

@@ -40,17 +40,17 @@ def _save_all(ctx: Any, results: tuple[Tensor, ...], x: Tensor, dim: Dims = None
     _note(ctx, x, dim, x, *results)
 
 
-def _real(grad: Tensor) -> Tensor:
+def real_part(grad: Tensor) -> Tensor:
     """A real input may have been summed into a complex `dtype`."""
     return grad.real if grad.is_complex() else grad
 
 
-SUM = Gradient(_save_shape, lambda ctx, grad: (_kept(ctx, _real(grad)).expand(ctx.shape),))
+SUM = Gradient(_save_shape, lambda ctx, grad: (_kept(ctx, real_part(grad)).expand(ctx.shape),))
 MEAN = Gradient(
-    _save_shape, lambda ctx, grad: (_kept(ctx, _real(grad)).expand(ctx.shape) / _count(ctx),)
+    _save_shape, lambda ctx, grad: (_kept(ctx, real_part(grad)).expand(ctx.shape) / _count(ctx),)
 )
 NANSUM = Gradient(
-    _save_input, lambda ctx, grad: (_kept(ctx, _real(grad)) * ~ctx.saved_tensors[0].isnan(),)
+    _save_input, lambda ctx, grad: (_kept(ctx, real_part(grad)) * ~ctx.saved_tensors[0].isnan(),)
 )
 
 

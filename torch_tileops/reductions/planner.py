@@ -24,19 +24,17 @@ from ..runtime.plan import (
     float32_bits,
 )
 from . import tiling
-from .axes import in_memory_order, split_axes
+from .axes import SPARE_AXIS, TOO_MANY_AXES, as_outer, in_memory_order, split_axes
 from .params import (
     MINOR_AXES,
     Axis,
     Config,
     MergeParams,
-    Outer,
     Params,
     Sink,
     Source,
 )
 
-SPARE_AXIS = Axis(1, 0, 0)
 MIN_SCALAR_ROW = 12
 """Many unaligned rows that are shorter go to the column kernel, whose threads each take several."""
 MIN_INNER_ROW = 64
@@ -76,7 +74,7 @@ def plan_reduction(
     count = math.prod([axis.size for axis in reduced])
     inner = _take_inner(reduced, count, what.has_index)
     if len(kept) + len(reduced) > MINOR_AXES + 1:
-        return Decline("too many of its dimensions are out of order; pass a contiguous tensor")
+        return TOO_MANY_AXES
     route, config, tiles = _choose(target, what, x, inner, in_memory_order(kept + reduced))
 
     # Reduced axes that the kernel leaves become outer ones, whose positions are further parts.
@@ -101,7 +99,7 @@ def plan_reduction(
     states = slots if slots > results else 0
     sink = Sink(addresses, allocate(states) if states else 0, states, results, *bits)
     later = merges(target.gpu, merge_kernel(what, route), sink, allocate) if states else []
-    source = Source(x.address, inner.size, inner.stride, _outer(outer))
+    source = Source(x.address, inner.size, inner.stride, as_outer(outer))
     params = Params(source, sink, tiles.shift, tiles.splits, column_out_stride)
     kernel = KernelSpec(f"{what.name}_{route}", f"{__package__}.kernel_{route}", config)
     first = Launch(kernel, tiles.grid, tiles.block, params, tiles.cluster)
@@ -177,9 +175,3 @@ def merges(
         launches.append(Launch(kernel, tiles.grid, tiles.block, params))
         before = after
     return launches
-
-
-def _outer(axes: list[Axis]) -> Outer:
-    *minor, (size, stride, out_stride) = axes or [SPARE_AXIS]
-    count = size * math.prod([axis.size for axis in minor])
-    return Outer((*minor, *[SPARE_AXIS] * (MINOR_AXES - len(minor))), stride, out_stride, count)

@@ -58,9 +58,9 @@ def accumulate(
     floats_only = trait == "MeanOps" or (trait == "NanSumOps" and x.dtype.is_floating_point)
     results = FLOATS if floats_only else (*ALL_DTYPES, torch.float64)
     if x.dtype not in ALL_DTYPES:
-        return _unserved(x.dtype, ALL_DTYPES)
+        return unserved(x.dtype, ALL_DTYPES)
     if result not in results:
-        return _unserved(result, results, "the result")
+        return unserved(result, results, "the result")
     through = result if result != x.dtype and result.itemsize == 2 else None
     config = Config(trait, widened(result), x.dtype, (result,), through)
     if result == torch.bool:
@@ -76,7 +76,7 @@ def extremum(
     only_index = trait.startswith("Arg")
     served = NUMBERS if only_index else ALL_DTYPES
     if x.dtype not in served:
-        return _unserved(x.dtype, served)
+        return unserved(x.dtype, served)
     if only_index and not target.force and _count(x, _dims(x, dim) or set()) == 1:
         return Decline("every index is zero, and eager writes that without reading the input")
     outputs = () if only_index else (x.dtype,) * (2 if trait == "AMinMaxOps" else 1)
@@ -88,14 +88,14 @@ def extremum(
 def truth(name: str, trait: str, target: Target, x: Geometry, dim: Dims, keepdim: bool) -> Answer:
     """all and any, for which an empty list means no dimensions."""
     if x.dtype not in ALL_DTYPES:
-        return _unserved(x.dtype, ALL_DTYPES)
+        return unserved(x.dtype, ALL_DTYPES)
     config = Config(trait, widened(x.dtype), x.dtype, (torch.bool,))
     return _plan(target, name, config, x, set() if dim == [] else _dims(x, dim), keepdim)
 
 
 def count_nonzero(target: Target, x: Geometry, dim: Dims) -> Answer:
     if x.dtype not in ALL_DTYPES:
-        return _unserved(x.dtype, ALL_DTYPES)
+        return unserved(x.dtype, ALL_DTYPES)
     config = Config("CountNonzeroOps", widened(x.dtype), x.dtype, (torch.int64,))
     return _plan(target, "count_nonzero", config, x, _dims(x, dim), keepdim=False)
 
@@ -111,7 +111,7 @@ def moments(
 ) -> Answer:
     """var, std, var_mean and std_mean."""
     if x.dtype not in FLOATS:
-        return _unserved(x.dtype, FLOATS)
+        return unserved(x.dtype, FLOATS)
     dims = _dims(x, dim)
     correction = 1 if correction is None else correction
     if not target.force and dims is not None and _count(x, dims) <= correction:
@@ -123,9 +123,9 @@ def moments(
 def logsumexp(target: Target, x: Geometry, dim: Sequence[int], keepdim: bool) -> Answer:
     result = x.dtype if x.dtype.is_floating_point else torch.get_default_dtype()
     if x.dtype not in ALL_DTYPES:
-        return _unserved(x.dtype, ALL_DTYPES)
+        return unserved(x.dtype, ALL_DTYPES)
     if result not in FLOATS:
-        return _unserved(result, FLOATS, "the result")
+        return unserved(result, FLOATS, "the result")
     if not dim and x.shape:
         return Decline("no dimension is named")
     config = Config("LogSumExpOps", torch.float32, x.dtype, (result,))
@@ -136,9 +136,9 @@ def vector_norm(
     target: Target, x: Geometry, order: float, dim: Dims, keepdim: bool, dtype: torch.dtype | None
 ) -> Answer:
     if x.dtype not in FLOATS:
-        return _unserved(x.dtype, FLOATS)
+        return unserved(x.dtype, FLOATS)
     if dtype not in (None, x.dtype, torch.float32):
-        return _unserved(dtype, (x.dtype, torch.float32), "the result")
+        return unserved(dtype, (x.dtype, torch.float32), "the result")
     if 0 in x.shape and (order < 0 or order == math.inf):
         return Decline("a norm of this order has no value for an empty tensor")
     dims = _dims(x, dim)
@@ -191,7 +191,7 @@ def _count(x: Geometry, dims: set[int]) -> int:
 
 
 @functools.cache
-def _unserved(
+def unserved(
     dtype: torch.dtype | None, served: tuple[torch.dtype, ...], what: str = "the input"
 ) -> Decline:
     names = ", ".join(str(kind).removeprefix("torch.") for kind in dict.fromkeys(served))

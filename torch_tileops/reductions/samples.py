@@ -8,6 +8,7 @@ import torch
 
 from . import functions
 from .problem import ALL_DTYPES
+from .scans.ops import cumsum, cumsum_from_end
 
 DTYPES = ALL_DTYPES
 SHAPES = ((8, 2**22), (8, 2**22 + 1), (2**22, 8), (2**22, 9))
@@ -30,3 +31,6 @@ def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Cal
         # Rows that do not coalesce leave parts to merge on the row route too.
         for length in (512, 513, 7):
             yield partial(function, make(64, 1024)[:, :length], dim=everything)
+    for scan in (cumsum, cumsum_from_end) if dtype.is_floating_point else (cumsum,):
+        for result in (None, torch.int32) if dtype == torch.int32 else (None, torch.float32):
+            yield from (partial(scan, make(64, n), 1, dtype=result) for n in (4096, 4097))

@@ -1,0 +1,1 @@
+"""Scans: the running sums along one dimension."""
