@@ -7,7 +7,7 @@ endif
 
 NEWEST_TRANSFORMERS := 5.27.1
 
-.PHONY: demo test test-newest lint bench figures fuzz sanitize
+.PHONY: demo test test-newest zoo lint bench figures fuzz sanitize
 
 demo: $(SETUP)
 	$(PYTHON) -m torch_tileops demo
@@ -19,7 +19,11 @@ test: $(SETUP)
 test-newest: $(SETUP)
 	$(PYTHON) -m pip install -q --upgrade --target build/newest transformers==$(NEWEST_TRANSFORMERS)
 	PYTHONPATH=build/newest:$$PYTHONPATH $(PYTHON) -m pytest -q -n auto --maxprocesses 8 \
-	  $(addprefix test/integrations/patching/test_,binding.py families.py logits.py loss.py) $(ARGS)
+	  $(addprefix test/integrations/patching/test_,binding.py families.py logits.py loss.py zoo.py) $(ARGS)
+
+# Compares every model type of Transformers, patched and not.
+zoo: $(SETUP)
+	PYTHONPATH=.:test:$$PYTHONPATH $(PYTHON) -m integrations.patching.zoo $(ARGS)
 
 lint: $(SETUP)
 	$(PYTHON) -m ruff check .

@@ -84,6 +84,18 @@ def first_call(cache: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any
     return entry(args, kwargs)
 
 
+def steps_of(function: Callable[..., Any], *args: Any) -> tuple[list[str], torch.Size]:
+    """The operations behind the one result of a call, and its shape. The call does not run."""
+    watch = Watch([function, *args])
+    recording = Recording(_device_of(args), watch.literals)
+    results = [recording.symbol(apart(lambda: _record(watch, recording, [], ())))]
+    _check_results(recording, results, results)
+    steps = [term.node.op for term in recording.builder.needed([results[0].term])]
+    if any(step in ROW_STEPS for step in steps):
+        frame(recording, results)
+    return steps, results[0].tensor.shape
+
+
 def _device_of(given: Sequence[Any]) -> torch.device:
     tensors = [x for x in compat.tree_leaves(list(given)) if isinstance(x, Tensor)]
     return dispatch.device_of(tensors) if tensors else torch.device("cpu")

@@ -29,13 +29,15 @@ TRUSTED = (
     *"abc enum typing contextlib collections.abc".split(),
 )
 """Modules whose code neither reads nor changes anything that matters, but through the tracer."""
+UNWATCHED = ("__getattr__", "__init__")
+"""Of `nn.Module`. The reader follows attributes itself, and a module that is made has no past."""
 PURE_MODULES = ("torch", "math", "_operator", "_functools", *compat.NAMESPACES)
 PURE_BUILTINS = frozenset(
     "abs all any callable divmod format getattr hasattr isinstance issubclass iter len max min "
     "next pow repr round sorted sum __new__".split()
     + list(compat.QUERIES)
 )
-PURE_METHODS = ("get", "items", "keys", "values", "index", "count", "copy")
+PURE_METHODS = ("get", "items", "keys", "values", "index", "count", "copy", "__getitem__")
 CHANGES = ("STORE_GLOBAL", "STORE_ATTR", "STORE_SUBSCR", "STORE_SLICE", "IMPORT_NAME")
 VALUES = (bool, str, bytes, range, frozenset, enum.Enum, torch.dtype, torch.device, torch.Size)
 """They are compared, where other objects are looked into."""
@@ -88,8 +90,10 @@ class Watch:
         code = frame.f_code
         if event == "c_call" and code in self.codes:
             self._check(callee)
-        elif event == "call" and code is not nn.Module.__getattr__.__code__:
+        elif event == "call":
             module = frame.f_globals.get("__name__", "")
+            if module == nn.Module.__module__ and code.co_name in UNWATCHED:
+                return
             if module == torch.autograd.Function.__module__:
                 refuse("a custom autograd.Function")
             if not _is_trusted(module):

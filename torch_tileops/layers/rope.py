@@ -62,7 +62,7 @@ class Params(NamedTuple):
     groups: Any
 
 
-def _mismatch(q: Any, k: Any, cos: Any, sin: Any) -> str | None:
+def mismatch(q: Any, k: Any, cos: Any, sin: Any) -> str | None:
     """What is wrong with the shapes of these tensors or geometries."""
     if len(q.shape) != 4 or len(k.shape) != 4 or any(q.shape[d] != k.shape[d] for d in (0, 2, 3)):
         return "q and k must be (batch, heads, tokens, width), and may differ only in their heads"
@@ -92,7 +92,7 @@ def _plan(
 ) -> Plan | Decline:
     if not all(x.dtype in FLOATS for x in (q, k, cos, sin)):
         return Decline("the tensors are not all float16, bfloat16 or float32")
-    if reason := _mismatch(q, k, cos, sin):
+    if reason := mismatch(q, k, cos, sin):
         return Decline(reason)
     if q.dtype != k.dtype or cos.dtype != sin.dtype:
         return Decline("q and k, or cos and sin, differ in dtype")
@@ -136,7 +136,7 @@ def _rotate_half(x: Tensor) -> Tensor:
 
 
 def _eager(transposed: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
-    if reason := _mismatch(q, k, cos, sin):
+    if reason := mismatch(q, k, cos, sin):
         shapes = ", ".join(str(list(x.shape)) for x in (q, k, cos, sin))
         raise RuntimeError(f"{reason}, but q, k, cos and sin are {shapes}")
     if not all(x.is_floating_point() for x in (q, k, cos, sin)):

@@ -192,15 +192,16 @@ def test_offloaded_weights_are_fetched(patch_first):
     torch.testing.assert_close(model(**inputs).loss, expected)
 
 
-def test_classes_and_functions_that_others_replaced_are_left(monkeypatch):
+def test_classes_and_functions_that_others_replaced_are_not_bypassed(monkeypatch):
     norm, rope = modeling_llama.LlamaRMSNorm.forward, modeling_llama.apply_rotary_pos_emb
     wrapped = functools.wraps(norm)(lambda self, x: norm(self, x))
     monkeypatch.setattr(modeling_llama.LlamaRMSNorm, "forward", wrapped)
     monkeypatch.setattr(modeling_llama, "apply_rotary_pos_emb", lambda *args: rope(*args))
     model = tiny_model()
-    left = tileops.patch(model).left
-    assert "other code" in left["model.norm"] and "other code" in left["model.layers.0.self_attn"]
-    assert ops_of(model, **batch()) == {"swiglu", "linear_cross_entropy"}
+    report = tileops.patch(model)
+    assert "other code" in report.left["model.layers.0.self_attn"]
+    assert report.replaced["model.norm"] == "fuse"
+    assert not ops_of(model, **batch()) & {"rms_norm", "rope"}
 
 
 def doubled(function):
@@ -256,16 +257,8 @@ def test_an_unknown_activation_is_left():
     assert "ReLU" in report.left["model.layers.0.mlp"]
 
 
-def test_an_unknown_family_keeps_its_own_norms_and_loss():
-    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
-    config = transformers.GraniteConfig(vocab_size=11, num_hidden_layers=1, **sizes)
-    report = tileops.patch(transformers.GraniteForCausalLM(config))
-    assert report.replaced == {"lm_head": "linear"}
-    assert "GraniteForCausalLM" in report.left[""] and "GraniteRMSNorm" in report.left["model.norm"]
-
-
 def test_another_major_release_of_transformers_is_left(monkeypatch):
     model = tiny_model()
     monkeypatch.setattr(sys.modules["transformers"], "__version__", "6.0.0")
     report = tileops.patch(model)
-    assert report.replaced == {"lm_head": "linear"} and "6.0.0" in report.left[""]
+    assert set(report.replaced.values()) == {"linear", "fuse"} and "6.0.0" in report.left[""]

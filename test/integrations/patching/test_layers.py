@@ -1,5 +1,6 @@
 """`patch` on models that are plain `torch.nn`."""
 
+import contextlib
 import copy
 
 import pytest
@@ -9,6 +10,7 @@ from torch import nn
 
 import torch_tileops as tileops
 from support import run_python
+from support.fused import evaluating, with_gradients
 
 
 def stack():
@@ -83,7 +85,45 @@ def test_a_subclass_is_replaced_only_if_it_computes_as_its_base():
 
     report = tileops.patch(nn.Sequential(Renamed(4), Transposing(4), nn.BatchNorm1d(4)))
     assert report.replaced == {"0": "layer_norm"}
-    assert "overrides" in report.left["1"] and "BatchNorm1d" in report.left["2"]
+    assert "mT" in report.left["1"] and "BatchNorm1d" in report.left["2"]
+
+
+class ScaleNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain, self.centres = nn.Parameter(torch.randn(24)), False
+
+    def forward(self, x):
+        x = x - x.mean(-1, keepdim=True) if self.centres else x
+        return self.gain * x / x.norm(dim=-1, keepdim=True)
+
+
+class SquaredReLU(nn.Module):
+    def forward(self, x):
+        return x.relu().square()
+
+
+class Counting(nn.Module):
+    calls = 0
+
+    def forward(self, x):
+        self.calls += 1
+        return x.softmax(-1)
+
+
+def test_a_users_own_norm_and_activation_are_fused(device):
+    model = nn.Sequential(ScaleNorm(), SquaredReLU(), Counting()).to(device)
+    (model, patched), x = twins(model), torch.randn(5, 3, 24, device=device)
+    assert tileops.patch(patched).kinds == {"0": "norm", "1": "activation"}
+    assert patched[2].calls == 0
+    for centres in (False, True):
+        model[0].centres = patched[0].centres = centres
+        with contextlib.nullcontext() if device != "cpu" else evaluating():
+            results = [
+                with_gradients(lambda x, _, m=m: m(x), x, m[0].gain) for m in (patched, model)
+            ]
+            assert len([op for op in ops_of(patched, x) if op.startswith("fuse_")]) == 2
+        torch.testing.assert_close(*results)
 
 
 def test_a_patch_that_replaces_nothing_warns():

@@ -1,5 +1,6 @@
 """`patch` and `unpatch`. What they need is imported when they are first called."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -9,12 +10,22 @@ if TYPE_CHECKING:
 
 __all__ = ["patch", "unpatch"]
 
+KINDS = ("norm", "activation", "rope", "mask", "loss", "linear")
 
-def patch(model: torch.nn.Module, *, keep_logits: bool = False) -> "Report":
+Names = str | Iterable[str] | None
+
+
+def patch(
+    model: torch.nn.Module,
+    *,
+    include: Names = None,
+    exclude: Names = None,
+    keep_logits: bool = False,
+) -> "Report":
     """Make this one model use our ops, in place, and report what was replaced and what was left.
 
-    That covers the norms and odd-sized `Linear` layers of `torch.nn`. In the Hugging Face families
-    that it knows, it also covers their norms, the MLP's activation, RoPE and the loss.
+    Modules are recognised by what their `forward` computes. `include` and `exclude` name kinds of
+    replacement: "norm", "activation", "rope", "mask", "loss" and "linear".
 
     In training mode with labels the logits are computed only if something reads them, which must
     be before the weights change. With `keep_logits` they are computed at once. To change that
@@ -22,7 +33,14 @@ def patch(model: torch.nn.Module, *, keep_logits: bool = False) -> "Report":
     """
     from . import walk
 
-    return walk.patch(model, keep_logits)
+    def named(names: Names) -> set[str]:
+        listed = [names] if isinstance(names, str) else list(names or ())
+        if unknown := [name for name in listed if name not in KINDS]:
+            raise ValueError(f"patch takes {', '.join(KINDS)}, but got {unknown[0]!r}")
+        return set(listed)
+
+    kinds = named(KINDS if include is None else include) - named(exclude)
+    return walk.patch(model, keep_logits, kinds)
 
 
 def unpatch(model: torch.nn.Module) -> None:

@@ -30,6 +30,8 @@ SHIPPERS = ("torch", "transformers", "kernels")
 class Replacement(NamedTuple):
     """What stands in for one class's `forward`."""
 
+    kind: str
+    """One of `KINDS`."""
     forward: Forward
     op: Callable[[Any], str]
     """Names the op that a module will use. Raises `Unfit` if the module is better left alone."""
@@ -37,26 +39,31 @@ class Replacement(NamedTuple):
     """Otherwise `torch.compile` sees the original, which it can fuse with its neighbours."""
     bypasses: tuple[Name, ...] = ()
     """What the original calls and this does not. If a tool replaces one, the original runs."""
+    absorbs: str | None = None
+    """The child whose work it does."""
 
 
 class Unfit(Exception):
     """Why a module is left alone."""
 
 
-def check_class(cls: Any) -> None:
-    if not is_as_shipped(cls.forward):
-        raise Unfit("other code has replaced or wrapped its class's forward")
-
-
 def install(module: nn.Module, replacement: Replacement) -> None:
     state, slot, original = vars(module), _slot(module), type(module).forward
-    check_class(type(module))
+    if replacement.bypasses and not _is_its_own(type(module)):
+        raise Unfit("other code has replaced or wrapped its class's forward")
     bypassed = _as_shipped((owner or type(module), name) for owner, name in replacement.bypasses)
     if not _is_wrapped(module, slot):
         handles.bind(module, slot, _switching(original, replacement, bypassed))
     elif PATCHED not in state:
         raise Unfit("its forward is wrapped; patch the model before wrapping it")
     state[PATCHED] = True
+
+
+def _is_its_own(cls: Any) -> bool:
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    source = getattr(cls.forward, "__globals__", {}).get("__name__")
+    is_bare = not hasattr(cls.forward, "__wrapped__")
+    return is_as_shipped(cls.forward) or (is_bare and source == owner.__module__)
 
 
 def _as_shipped(names: Iterable[Name]) -> tuple[tuple[Any, str, Any], ...]:
@@ -109,6 +116,8 @@ def is_as_shipped(function: Any) -> bool:
     """Whether this function, and all that it wraps, is PyTorch's or Hugging Face's own."""
     if isinstance(function, BuiltinFunctionType):
         return True
+    if isinstance(function, type):
+        return function.__module__.partition(".")[0] in SHIPPERS
     if isinstance(function, nn.Module):  # The `kernels` package makes one of a function.
         inner = inspect.getclosurevars(type(function).forward).nonlocals.get("func")
         return is_as_shipped(type(function).forward) and is_as_shipped(inner)

@@ -28,16 +28,17 @@ ACTIVATIONS: dict[type, str] = {
 
 
 def _norm(self: Any, hidden_states: Tensor) -> Tensor:
-    weight = self.weight
+    weight, shape = self.weight, hidden_states.shape[-1:]
+    if weight.shape != shape:
+        return type(self).forward(self, hidden_states)
     dtype = hidden_states.dtype
     if dtype != weight.dtype:
         dtype = torch.promote_types(dtype, weight.dtype)
-    shape = hidden_states.shape[-1:]
     return ops.rms_norm(hidden_states, shape, weight, self.variance_epsilon, out_dtype=dtype)
 
 
 def _offset_norm(self: Any, x: Tensor) -> Tensor:
-    if "_norm" in self.__dict__:
+    if "_norm" in self.__dict__ or self.weight.shape != x.shape[-1:]:
         return type(self).forward(self, x)
     return ops.rms_norm(x, x.shape[-1:], self.weight, self.eps, weight_offset=1, out_dtype=x.dtype)
 
@@ -79,11 +80,15 @@ def _op_for(activation: nn.Module, with_silu: str, with_gelu: str) -> str:
 
 def _mlp_of(forward: Forward, attribute: str, *ops: str) -> Replacement:
     bypasses = ((F, "silu"), (F, "gelu"), *[(cls, "forward") for cls in ACTIVATIONS])
-    return Replacement(forward, lambda mlp: _op_for(getattr(mlp, attribute), *ops), False, bypasses)
+
+    def op_of(mlp: nn.Module) -> str:
+        return _op_for(getattr(mlp, attribute), *ops)
+
+    return Replacement("activation", forward, op_of, bypasses=bypasses, absorbs=attribute)
 
 
-NORM = Replacement(_norm, lambda _: "rms_norm", bypasses=((torch, "rsqrt"),))
-OFFSET_NORM = Replacement(_offset_norm, NORM.op, bypasses=((None, "_norm"), *NORM.bypasses))
+NORM = Replacement("norm", _norm, lambda _: "rms_norm", bypasses=((torch, "rsqrt"),))
+OFFSET_NORM = Replacement("norm", _offset_norm, NORM.op, bypasses=((None, "_norm"), *NORM.bypasses))
 GATED_MLP = _mlp_of(_gated_mlp, "act_fn", "swiglu", "geglu")
 PACKED_MLP = _mlp_of(_packed_mlp, "activation_fn", "swiglu", "geglu")
 MLP = _mlp_of(_mlp, "act", "silu", "gelu")

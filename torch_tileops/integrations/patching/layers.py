@@ -42,11 +42,11 @@ def _op_of_linear(module: nn.Linear) -> str:
 
 
 def _norm(forward: Forward, name: str) -> Replacement:
-    return Replacement(forward, lambda _: name, bypasses=((F, name), (torch, name)))
+    return Replacement("norm", forward, lambda _: name, bypasses=((F, name), (torch, name)))
 
 
 REPLACEMENTS: dict[type, Replacement] = {
     nn.LayerNorm: _norm(_layer_norm, "layer_norm"),
     nn.RMSNorm: _norm(_rms_norm, "rms_norm"),
-    nn.Linear: Replacement(_linear, _op_of_linear, when_compiled=True, bypasses=((F, "linear"),)),
+    nn.Linear: Replacement("linear", _linear, _op_of_linear, True, bypasses=((F, "linear"),)),
 }

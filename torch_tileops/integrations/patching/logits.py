@@ -1,7 +1,7 @@
 """Logits that a fused loss did not need. They are computed if something reads them."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,25 +10,35 @@ from torch import Tensor, nn
 from ...runtime import compat
 
 CHANGED = (
-    "The logits can no longer be computed, because lm_head's weights or its input have changed "
+    "The logits can no longer be computed, because the head's weights or its input have changed "
     "since the forward pass. Read them before the optimizer's step, or use "
     "tileops.patch(model, keep_logits=True)."
 )
 
 
-def capped(logits: Tensor, softcap: float | None) -> Tensor:
-    return logits if softcap is None else torch.tanh(logits / softcap) * softcap
+Step = tuple[str, Any]
+"""A method of tensors that follows the head, with its one argument or None."""
+
+
+def finished(logits: Tensor, steps: Sequence[Step]) -> Tensor:
+    for name, operand in steps:
+        logits = getattr(logits, name)() if operand is None else getattr(logits, name)(operand)
+    return logits
+
+
+def product_dtype(head: nn.Linear) -> torch.dtype:
+    device, dtype = head.weight.device.type, head.weight.dtype
+    is_cast = torch.is_autocast_enabled(device) and dtype != torch.float64
+    return torch.get_autocast_dtype(device) if is_cast else dtype
 
 
 class Recipe:
     """What the logits are made of, and enough of its values to notice a change."""
 
-    def __init__(self, hidden: Tensor, head: nn.Linear, softcap: float | None) -> None:
-        device, weight, bias = hidden.device.type, head.weight, head.bias
+    def __init__(self, hidden: Tensor, head: nn.Linear, steps: Sequence[Step]) -> None:
+        weight, bias = head.weight, head.bias
         self.operands = (hidden, weight) if bias is None else (hidden, weight, bias)
-        self.softcap, self.dtype = softcap, weight.dtype
-        if torch.is_autocast_enabled(device) and weight.dtype != torch.float64:
-            self.dtype = torch.get_autocast_dtype(device)
+        self.steps, self.dtype = steps, product_dtype(head)
         self.values = [x.detach() for x in self.operands]
         self.is_lent = getattr(head, compat.FSDP_MARK, False)
         if self.is_lent:  # FSDP may free the parameters as the forward pass ends.
@@ -40,7 +50,7 @@ class Recipe:
     def formula(self, hidden: Tensor, *parameters: Tensor) -> Tensor:
         with torch.autocast(hidden.device.type, enabled=False):
             cast = [x.to(self.dtype) for x in parameters]
-            return capped(nn.functional.linear(hidden.to(self.dtype), *cast), self.softcap)
+            return finished(nn.functional.linear(hidden.to(self.dtype), *cast), self.steps)
 
     def compute(self) -> Tensor:
         now = self.values if self.is_lent else [x.detach() for x in self.operands]
@@ -80,7 +90,8 @@ class _Link(torch.autograd.Function):
         ctx.save_for_backward(*operands)
         hidden, weight = operands[:2]
         shape = (*hidden.shape[:-1], len(weight))
-        return Deferred(recipe.compute, shape, recipe.dtype, hidden.device)
+        dtypes = [recipe.dtype, *[operand for name, operand in recipe.steps if name == "to"]]
+        return Deferred(recipe.compute, shape, dtypes[-1], hidden.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:

@@ -1,17 +1,61 @@
-"""What a compiled model returns when its loss was fused.
+"""What a model returns when its loss was fused.
 
-A compiled graph cannot return a `Deferred` tensor. So the output holds the logits' `Recipe` in
-their place, and exchanges it as soon as code outside the graph looks there.
+A compiled graph cannot return a `Deferred` tensor. So there the output holds the logits' `Recipe`
+in their place, and exchanges it as soon as code outside the graph looks there.
 """
 
-from dataclasses import dataclass
+import dataclasses
+import functools
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
-from transformers.modeling_outputs import CausalLMOutputWithCrossAttentions, CausalLMOutputWithPast
 from transformers.utils import ModelOutput
 
 from .logits import Recipe
+from .pending import Pending
+
+
+def finished(output: Any, with_recipe: Mapping[type, type]) -> Any:
+    """With a tensor in the place of all `Pending` logits."""
+    if type(output) is tuple:
+        return tuple([_for_reader(value) for value in output])
+    if not isinstance(output, ModelOutput):
+        return _for_reader(output)
+    fields, kind = dict(output.items()), type(output)
+    if is_dynamo_compiling() and kind in with_recipe and _can_wait(fields.get("logits")):
+        fields["logits"], kind = _recipe_of(fields["logits"]), with_recipe[kind]
+        return kind({name: _for_reader(value) for name, value in fields.items()})
+    for name, value in fields.items():
+        if isinstance(value, Pending):
+            output[name] = _for_reader(value)
+    return output
+
+
+def _can_wait(value: Any) -> bool:
+    return isinstance(value, Pending) and value.head is not None and value.is_pending()
+
+
+def _recipe_of(logits: Any) -> Recipe:
+    return Recipe(logits.rows, logits.head, logits.steps)
+
+
+def _for_reader(value: Any) -> Any:
+    if _can_wait(value) and not is_dynamo_compiling():
+        return _recipe_of(value).deferred()
+    return value.tensor() if isinstance(value, Pending) else value
+
+
+def subclasses_of(candidates: Iterable[Any]) -> dict[type, type]:
+    """For each class of outputs among these, one that can hold a `Recipe`."""
+    kinds = [x for x in candidates if isinstance(x, type) and issubclass(x, ModelOutput)]
+    return {kind: _subclass_of(kind) for kind in kinds if hasattr(kind, "logits")}
+
+
+@functools.cache
+def _subclass_of(kind: type) -> type:
+    subclass = type(kind.__name__, (_WithRecipe, kind), {"__module__": __name__, "plain": kind})
+    return dataclasses.dataclass(subclass)
 
 
 class _WithRecipe:
@@ -37,23 +81,10 @@ class _WithRecipe:
     def get(self: Any, *args: Any) -> Any:
         return self._exchange().get(*args)
 
+    def __reduce__(self: Any) -> Any:
+        return self.plain, (dict(self.items()),)
+
     def _exchange(self: Any) -> Any:
         if not is_dynamo_compiling() and isinstance(recipe := self.__dict__.get("logits"), Recipe):
             self["logits"] = recipe.deferred()
         return super()
-
-
-@dataclass
-class OutputWithPast(_WithRecipe, CausalLMOutputWithPast):
-    pass
-
-
-@dataclass
-class OutputWithCrossAttentions(_WithRecipe, CausalLMOutputWithCrossAttentions):
-    pass
-
-
-WITH_RECIPE: dict[type, type] = {
-    CausalLMOutputWithPast: OutputWithPast,
-    CausalLMOutputWithCrossAttentions: OutputWithCrossAttentions,
-}

@@ -15,19 +15,18 @@ class Report:
     """The op that each now uses."""
     left: dict[str, str] = field(default_factory=dict)
     """Why each was left alone."""
+    kinds: dict[str, str] = field(default_factory=dict)
+    """For each that was replaced, the kind of its replacement."""
 
     def __repr__(self) -> str:
-        return "\n".join([*_section("replaced", self.replaced), *_section("left", self.left)])
-
-
-def _section(title: str, notes: dict[str, str]) -> list[str]:
-    """A line for each note, on which the same module of every layer is named once."""
-    names = collections.defaultdict(list)
-    for name, note in notes.items():
-        names[note].append(re.sub(r"(?<=\.)\d+(?=\.)", "*", name) or "the model")
-    lines = [f"{title}: {len(notes)}"]
-    for note, group in names.items():
-        distinct = list(dict.fromkeys(group))
-        shown = distinct[:NAMES_SHOWN] + ["..."] * (len(distinct) > NAMES_SHOWN)
-        lines.append(f"  {len(group):>4}  {note}: {', '.join(shown)}")
-    return lines
+        """A line for each kind and note, on which the same module of every layer is named once."""
+        groups = collections.defaultdict(list)
+        for name, note in (*self.replaced.items(), *self.left.items()):
+            shown = re.sub(r"(?<=\.)\d+(?=\.)", "*", name) or "the model"
+            groups[self.kinds.get(name, "left"), note].append(shown)
+        lines = []
+        for kind, note in sorted(groups, key=lambda group: (group[0] == "left", group[0])):
+            distinct = list(dict.fromkeys(groups[kind, note]))
+            names = ", ".join(distinct[:NAMES_SHOWN] + ["..."] * (len(distinct) > NAMES_SHOWN))
+            lines.append(f"{kind:<10}{len(groups[kind, note]):>5}  {note}: {names}")
+        return "\n".join(lines) or "no module of a kind that patch replaces"

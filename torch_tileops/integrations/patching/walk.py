@@ -2,11 +2,12 @@
 
 import sys
 import warnings
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
-from . import binding, layers
+from . import binding, layers, traced
 from .binding import KEEP_LOGITS, Replacement, Unfit
 from .report import Report
 
@@ -14,17 +15,25 @@ TRANSFORMERS_MAJOR = "5"
 """The replacements do what this release's classes do."""
 
 
-def patch(model: nn.Module, keep_logits: bool) -> Report:
+def patch(model: nn.Module, keep_logits: bool, kinds: Collection[str]) -> Report:
     _check(model)
     if not isinstance(keep_logits, bool):
         raise TypeError(f"keep_logits must be a bool, but got {type(keep_logits).__name__}")
     report, adapters = Report(), _parts_of_adapters(model)
+    tried: dict[Any, Any] = {}
+    absorbed: set[nn.Module] = set()
     for name, module in model.named_modules():
         try:
-            if replacement := _replacement_for(module):
-                if module in adapters:
-                    raise Unfit("it is part of an adapter, and too thin to gain")
-                report.replaced[name] = _replace(module, replacement, keep_logits)
+            replacement = None if module in absorbed else _replacement_for(module, tried)
+            if replacement is None or replacement.kind not in kinds:
+                binding.remove(module)
+                continue
+            if module in adapters:
+                raise Unfit("it is part of an adapter, and too thin to gain")
+            report.replaced[name] = _replace(module, replacement, keep_logits)
+            report.kinds[name] = replacement.kind
+            if replacement.absorbs:
+                absorbed.add(getattr(module, replacement.absorbs))
         except Unfit as reason:
             binding.remove(module)
             vars(module).pop(KEEP_LOGITS, None)
@@ -47,7 +56,7 @@ def _check(model: Any) -> None:
 
 
 def _replace(module: nn.Module, replacement: Replacement, keep_logits: bool) -> str:
-    if hasattr(type(module), "loss_function"):
+    if replacement.kind == "loss":
         vars(module)[KEEP_LOGITS] = keep_logits
     op = replacement.op(module)
     binding.install(module, replacement)
@@ -66,27 +75,20 @@ def _parts_of_adapters(model: nn.Module) -> set[nn.Module]:
     }
 
 
-def _replacement_for(module: nn.Module) -> Replacement | None:
+def _replacement_for(module: nn.Module, tried: dict[Any, Any]) -> Replacement | None:
     """None for a module of no interest, such as a container or an embedding."""
-    classes = type(module).__mro__
-    for depth, cls in enumerate(classes):
-        if replacement := _known(cls):
-            # Gemma's norms do their work in `_norm`.
-            if any(vars(sub).keys() & {"forward", "_norm"} for sub in classes[:depth]):
-                raise Unfit(f"{classes[0].__name__} overrides how {cls.__name__} computes")
-            return replacement
-    name = classes[0].__name__
-    if "Norm" in name or "lm_head" in dict(module.named_children()):
-        raise Unfit(f"{name} is not a class that patch knows")
-    return None
+    cls = type(module)
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    found = layers.REPLACEMENTS.get(owner)
+    if "transformers.modeling_utils" in sys.modules and not owner.__module__.startswith("torch."):
+        version = sys.modules["transformers"].__version__
+        if version.partition(".")[0] == TRANSFORMERS_MAJOR:
+            from . import library
 
-
-def _known(cls: type) -> Replacement | None:
-    if not cls.__module__.startswith("transformers.models."):
-        return layers.REPLACEMENTS.get(cls)
-    version = sys.modules["transformers"].__version__
-    if version.partition(".")[0] != TRANSFORMERS_MAJOR:
-        raise Unfit(f"transformers is {version}, and patch knows {TRANSFORMERS_MAJOR}.x")
-    from . import families
-
-    return families.replacement_for(cls)
+            found = library.replacement_for(module)
+        elif hasattr(cls, "loss_function"):
+            raise Unfit(f"transformers is {version}, and patch knows {TRANSFORMERS_MAJOR}.x")
+    found = found or traced.replacement_for(module, tried)
+    if not found and traced.is_named_norm(module) and next(module.children(), None) is None:
+        raise Unfit(f"{cls.__name__} is not a norm over the last dimensions")
+    return found

@@ -1,0 +1,65 @@
+"""Finds replacements for the classes of Transformers, and for copies of them, by their code.
+
+A few of its blocks have a replacement of their own, and most models repeat those word for word
+under other names. Only a process that has loaded a model of Transformers gets here.
+"""
+
+import functools
+import importlib
+import inspect
+from typing import Any
+
+from torch import nn
+
+from . import blocks, exchanges, loss
+from .binding import Replacement, Unfit, is_as_shipped
+from .code import is_same_code, names_in
+
+BLOCKS = {
+    "llama.LlamaRMSNorm": blocks.NORM,
+    "gemma2.Gemma2RMSNorm": blocks.OFFSET_NORM,
+    "llama.LlamaMLP": blocks.GATED_MLP,
+    "phi3.Phi3MLP": blocks.PACKED_MLP,
+    "gpt2.GPT2MLP": blocks.MLP,
+}
+ROPES = {"llama.apply_rotary_pos_emb": False, "phi3.apply_rotary_pos_emb": True}
+"""With whether the tables may be narrower than a head."""
+PLAINLY_CAUSAL = frozenset(
+    f"{name}Model" for name in "Llama Mistral Qwen2 Qwen3 Gemma2 Gemma3Text Phi3 GPT2".split()
+)
+"""Decoders that are known to make up neither padding nor packed positions."""
+
+
+def replacement_for(module: nn.Module) -> Replacement | None:
+    cls = type(module)
+    for name, replacement in BLOCKS.items():
+        known = _shipped(name)
+        if is_as_shipped(known.forward) and is_same_code(cls.forward, known.forward, (cls, known)):
+            return replacement
+    owner = next(base for base in cls.__mro__ if "forward" in vars(base))
+    is_theirs = owner.__module__.startswith("transformers.models.")
+    if hasattr(cls, "loss_function") and "labels" in inspect.signature(cls.forward).parameters:
+        if not (is_theirs and is_as_shipped(cls.forward)):
+            raise Unfit("its forward is not one that Transformers ships")
+        return loss.language_model(module)
+    if is_theirs and owner.__name__ in PLAINLY_CAUSAL:
+        return exchanges.decoder(cls.forward)
+    if is_theirs and exchanges.ROPE in names_in(cls.forward):
+        rope = inspect.unwrap(cls.forward).__globals__.get(exchanges.ROPE)
+        if not is_as_shipped(rope):
+            raise Unfit(f"other code has replaced {exchanges.ROPE}")
+        for name, is_partial in ROPES.items():
+            if is_as_shipped(_shipped(name)) and is_same_code(rope, _shipped(name)):
+                return exchanges.attention(cls.forward, is_partial)
+        raise Unfit("its RoPE does not rotate the two halves of a head as Llama's does")
+    return None
+
+
+def _shipped(name: str) -> Any:
+    family, _, attribute = name.partition(".")
+    return getattr(_source(family), attribute)
+
+
+@functools.cache
+def _source(family: str) -> Any:
+    return importlib.import_module(f"transformers.models.{family}.modeling_{family}")
