@@ -48,8 +48,10 @@ REPLICATE = "_replicate_for_data_parallel"
 FSDP_MARK = "_is_fsdp_managed_module"
 PLUMBING = tuple(
     f"torch.{name}"
-    for name in "_tensor _jit_internal _VF _ops nn._reduction utils._contextlib".split()
-    + ["_dynamo.mutation_guard", "_dynamo.utils"]  # Once used, Dynamo notes every new module.
+    for name in (
+        *"_tensor _jit_internal _VF _ops nn._reduction utils._contextlib".split(),
+        *("_dynamo.mutation_guard", "_dynamo.utils"),  # Once used, Dynamo notes every new module.
+    )
 )
 """Python modules through which calls pass on their way to an op."""
 NAMESPACES = ("torch._C._nn", "torch._C._linalg", "torch._C._special")

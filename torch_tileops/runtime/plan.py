@@ -119,19 +119,30 @@ def random_state(slot: int | None) -> tuple[Reference, ...]:
     return tuple(Reference(Source.RANDOM_STATE, -1 if slot is None else slot, i) for i in range(3))
 
 
+SCRATCH_LINE = 128
+"""Bytes. Each part of a plan's scratch starts on a cache line of its own."""
+
+
 class PlanBuilder:
     """Collects a plan's buffers: first its results, and then scratch."""
 
     def __init__(self, results: Sequence[Buffer | None] = ()) -> None:
         self.buffers = list(results)
+        self._shared: int | None = None
+        self._bytes = 0
 
     def add(self, buffer: Buffer | None) -> Reference:
         self.buffers.append(buffer)
         return buffer_address(len(self.buffers) - 1)
 
     def scratch(self, count: int) -> Reference:
-        """Room for so many bytes."""
-        return self.add(Buffer((count,), (1,), torch.uint8))
+        """Room for so many bytes. All share one buffer, since each allocation costs host time."""
+        if self._shared is None:
+            self._shared = self.add(None).index
+        start = self._bytes
+        self._bytes += SCRATCH_LINE * ceil_div(count, SCRATCH_LINE)
+        self.buffers[self._shared] = Buffer((self._bytes,), (1,), torch.uint8)
+        return buffer_address(self._shared) + start
 
     def plan(self, route: str, results: int, launches: Sequence[Launch]) -> Plan:
         return Plan(route, (*self.buffers[:results],), (*launches,), (*self.buffers[results:],))
