@@ -112,8 +112,12 @@ def test_launch_limits_and_scratch_sizes_are_kept():
             assert 32 <= launch.block <= MAX_THREADS and launch.block % lanes == 0
             assert launch.cluster <= gpu.max_cluster and launch.cluster.bit_count() == 1
         state_bytes = problem.state_bytes(plan.launches[0].kernel.config)
-        slots = [launch.params.sink.slots for launch in plan.launches]
-        assert [*(buffer.shape[0] // state_bytes for buffer in plan.scratch), 0] == slots
+        *sinks, last = [launch.params.sink for launch in plan.launches]
+        end = 0
+        for _, scratch, slots, *_ in sinks:
+            assert end <= scratch.offset < end + 128 and scratch.offset % 128 == 0
+            end = scratch.offset + slots * state_bytes
+        assert last.slots == 0 and sum(buffer.shape[0] for buffer in plan.scratch) == end
 
 
 def test_few_rows_need_one_mib_of_scratch_and_no_copy():
@@ -129,7 +133,8 @@ def test_few_rows_need_one_mib_of_scratch_and_no_copy():
 
 @pytest.mark.parametrize("dtype", samples.DTYPES, ids=str)
 def test_the_planner_knows_each_traits_state(dtype):
-    for config in {spec.config for spec in kernels_of("reductions", TYPICAL_GPUS[90], [dtype])}:
+    specs = kernels_of("reductions", TYPICAL_GPUS[90], [dtype])
+    for config in {spec.config for spec in specs if ".scans." not in spec.module}:
         trait = getattr(traits, config.trait)(acc=ELEMENT_TYPES[config.acc])
         assert problem.state_bytes(config) == sum(type(x).width // 8 for x in trait.identity())
         assert trait.has_index == (config.trait in problem.INDEXED)

@@ -139,8 +139,8 @@ class PlanBuilder:
         """Room for so many bytes. All share one buffer, since each allocation costs host time."""
         if self._shared is None:
             self._shared = self.add(None).index
-        start = self._bytes
-        self._bytes += SCRATCH_LINE * ceil_div(count, SCRATCH_LINE)
+        start = SCRATCH_LINE * ceil_div(self._bytes, SCRATCH_LINE)
+        self._bytes = start + count
         self.buffers[self._shared] = Buffer((self._bytes,), (1,), torch.uint8)
         return buffer_address(self._shared) + start
 
