@@ -18,7 +18,7 @@ from cutlass import Constexpr, Int32, Int64, Uint8, cute
 from ..expr.stages import rounds_of
 from ..primitives.arithmetic import divide_unsigned
 from ..primitives.control import repeat, replace_if, when
-from ..primitives.hardware import CLUSTER_ARCH
+from ..primitives.hardware import CLUSTER_ARCH, MAX_THREADS
 from ..primitives.memory import Words
 from ..primitives.ptx import Value, address_of
 from ..primitives.sync import follow_previous_kernel
@@ -40,6 +40,7 @@ from .params import (
     Config,
     Operand,
     Params,
+    loop_threads,
     table_bytes,
 )
 from .pieces import Cursors, Piece, load, load_scalars, param_types, store
@@ -78,10 +79,10 @@ class Thread:
         follow_previous_kernel(self.arch)
         loaded = self.load_row(row, cursors)
         # Past the last row, an operand that has strides has no memory.
-        place, is_shared = self.place, any(operand.is_shared for operand in self.config.operands)
-        pieces = place.pieces_of(place.first_row) if is_shared else place.pieces
+        is_shared = any(operand.is_shared for operand in self.config.operands)
+        pieces = self.place.pieces_of(row) if is_shared else self.place.pieces
         count = None if self.config.holds_columns else self.config.ahead
-        self.columns = self.load_columns(place.first_cursors, pieces[:count])
+        self.columns = self.load_columns(cursors, pieces[:count])
         self.combiner.await_cluster()
         return loaded
 
@@ -165,7 +166,7 @@ class Thread:
 
     def store_sums(self, sums: Sums) -> None:
         p, place, operands = self.p, self.place, self.config.named(SUM)
-        held = self.config.threads * sum(x.length for x in place.pieces)
+        held = loop_threads(self.config.pieces) * sum(x.length for x in place.pieces)
         size = table_bytes(len(operands), held)
         table = address_of(self.smem.allocate_array(Uint8, size, byte_alignment=4).raw_ptr())
         outputs = [place.views[o].address + 4 * Int64(place.team) * p.width for o in operands]
@@ -184,4 +185,5 @@ def program(config: Config, arch: int) -> Program:
         parts=Int32(0),
         scratch=Int64(0),
     )
-    return Program(rows_kernel, params, (config, arch), config.threads)
+    threads = loop_threads(config.pieces) if config.named(SUM) else MAX_THREADS
+    return Program(rows_kernel, params, (config, arch), threads)
