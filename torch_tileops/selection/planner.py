@@ -1,4 +1,4 @@
-"""From rows to a route and its one launch."""
+"""From rows to a route and its one launch. The thresholds are estimates, and unmeasured."""
 
 import math
 from typing import Any

@@ -1,4 +1,7 @@
-"""From a tensor's geometry and a dimension, to a route and its one or two launches."""
+"""From a tensor's geometry and a dimension, to a route and its one or two launches.
+
+The thresholds are estimates, and unmeasured.
+"""
 
 import math
 from typing import NamedTuple
