@@ -126,6 +126,20 @@ def test_a_users_own_norm_and_activation_are_fused(device):
         torch.testing.assert_close(*results)
 
 
+class Static(nn.Module):
+    forward = staticmethod(lambda x: x.relu().square())
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_modules_that_are_not_plain_python_are_left():
+    lazy = ScaleNorm()
+    lazy.gain = nn.parameter.UninitializedParameter()
+    scripted, graph = torch.jit.script(SquaredReLU()), torch.fx.symbolic_trace(SquaredReLU())
+    model = nn.Sequential(nn.LayerNorm(4), scripted, graph, Static(), lazy)
+    assert tileops.patch(model).replaced == {"0": "layer_norm"}
+    assert model[:4](torch.randn(2, 4)).shape == (2, 4)
+
+
 def test_a_patch_that_replaces_nothing_warns():
     with pytest.warns(UserWarning, match="replaced nothing") as caught:
         assert not tileops.patch(nn.Linear(8, 8)).replaced

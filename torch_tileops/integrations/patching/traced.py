@@ -26,12 +26,13 @@ FREE_STEPS = ("input", "constant", "cast", "widen", "narrow", "view", "detach")
 
 def replacement_for(module: nn.Module, tried: dict[Any, Any]) -> Replacement | None:
     """`tried` remembers the answers for modules that are alike."""
-    cls = type(module)
+    if next(module.children(), None) is not None:
+        return None
     tensors = [*module.parameters(), *module.buffers()]
-    if next(module.children(), None) is not None or cls.forward.__module__.startswith("torch."):
+    if any(map(nn.parameter.is_lazy, tensors)):
         return None
     settings = [item for item in vars(module).items() if isinstance(item[1], int | float | str)]
-    key = cls, *settings, *[(x.shape, x.dtype) for x in tensors]
+    key = type(module), *settings, *[(x.shape, x.dtype) for x in tensors]
     if key not in tried:
         tried[key] = _try(module, tensors)
     if isinstance(tried[key], str):

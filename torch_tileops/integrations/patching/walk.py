@@ -1,5 +1,6 @@
 """Goes through a model, and decides for each module whether to replace its `forward`."""
 
+import inspect
 import sys
 import warnings
 from collections.abc import Collection
@@ -80,7 +81,10 @@ def _replacement_for(module: nn.Module, tried: dict[Any, Any]) -> Replacement | 
     cls = type(module)
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     found = layers.REPLACEMENTS.get(owner)
-    if "transformers.modeling_utils" in sys.modules and not owner.__module__.startswith("torch."):
+    is_custom = inspect.isfunction(vars(owner)["forward"]) and not owner.__module__.startswith(
+        "torch."
+    )
+    if is_custom and "transformers.modeling_utils" in sys.modules:
         version = sys.modules["transformers"].__version__
         if version.partition(".")[0] == TRANSFORMERS_MAJOR:
             from . import library
@@ -88,7 +92,8 @@ def _replacement_for(module: nn.Module, tried: dict[Any, Any]) -> Replacement | 
             found = library.replacement_for(module)
         elif hasattr(cls, "loss_function"):
             raise Unfit(f"transformers is {version}, and patch knows {TRANSFORMERS_MAJOR}.x")
-    found = found or traced.replacement_for(module, tried)
+    if is_custom and not found:
+        found = traced.replacement_for(module, tried)
     if not found and traced.is_named_norm(module) and next(module.children(), None) is None:
         raise Unfit(f"{cls.__name__} is not a norm over the last dimensions")
     return found
