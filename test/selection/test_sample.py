@@ -269,7 +269,8 @@ def test_the_launcher_hands_a_kernel_the_generators_state(recorded):
         from torch_tileops.runtime import dispatch, kernels, wire
         from torch_tileops.runtime.plan import Plan, flatten, random_state
 
-        logits = torch.zeros(2, 64)
+        logits, forced = torch.zeros(2, 64), tileops.mode("force")
+        forced.__enter__()
         for generator in (None, torch.Generator(), torch.Generator()):
             tileops.sample(logits, top_p=0.5, generator=generator)
         assert len(driver.launches()) == 3
