@@ -10,9 +10,6 @@ from fuzz.guards import Planning
 from support.ptx import stack_bytes
 from torch_tileops.runtime.geometry import TYPICAL_GPUS
 
-SPILLING = {"divergence fwd+bwd 4096x50257 bf16": {"fuse_divergence_backward_rows": 32}}
-"""Bytes. Two rows in registers and four addresses do not fit a thread's 64."""
-
 
 def kernels_of(function, *args):
     with tileops.mode("force"), Planning(TYPICAL_GPUS[90]) as planning:
@@ -25,9 +22,7 @@ def kernels_of(function, *args):
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
 def test_no_tuned_kernel_spills(case):
     specs = kernels_of(case.ours, *case.inputs("meta"))
-    spills = {spec.name: stack_bytes(spec) for spec in specs if stack_bytes(spec)}
-    allowed = SPILLING.get(case.name, {})
-    assert {name: size for name, size in spills.items() if size > allowed.get(name, 0)} == {}
+    assert {spec.name: stack_bytes(spec) for spec in specs if stack_bytes(spec)} == {}
 
 
 def test_a_spill_is_noticed():

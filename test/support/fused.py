@@ -45,10 +45,10 @@ def check_rounds(fusion):
     gathers = {value for value, node in expression.numbered() if node.op == "gather"}
     tables = {operand.value for _, operand in schedule.inputs if operand.role == TABLE}
     for folds in schedule.rounds:
-        operands = [fold.operand for fold in folds]
+        operands = [operand for fold in folds for operand in fold.operands]
         assert reducers & needed_for(expression, operands) <= set(done)
         assert not tables & needed_for(expression, operands, reducers | gathers)
-        done += [value for fold in folds for _, value in fold.results]
+        done += [value for fold in folds for value in fold.values]
     assert sorted(done) == sorted(reducers)
 
 

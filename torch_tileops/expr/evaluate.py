@@ -29,7 +29,7 @@ def evaluate(
         operation, args = OPERATIONS[node.op], [values[arg] for arg in node.args]
         if node.detail and operation.rule is Rule.CONVERT:
             args.append(node.dtype)
-        elif node.op == "total":
+        elif node.op in ("total", "expected"):
             args.append(node.detail)
         function = overrides.get(node.op) or operation.reference
         assert function, node.op
@@ -105,6 +105,13 @@ def _on_rows(outer: list[int], width: int, like: Tensor) -> dict[str, Callable[.
     def gather(x: Tensor, at: Tensor, bound: Tensor) -> Tensor:
         return x.expand(*outer, width).gather(-1, at.expand(*outer, 1))
 
+    def shifted(x: Tensor) -> Tensor:
+        return x - along("amax")(x.detach())
+
+    def expected(x: Tensor, *others: Any) -> Tensor:
+        pairs = zip(others[:-1], others[-1], strict=True)
+        return along("sum")(shifted(x).exp() * sum(shifted(z) * int(f"{s}1") for z, s in pairs))
+
     def total(x: Tensor, kept: str) -> Tensor:
         axes = list(range(int(kept or 0), len(outer)))
         return x.expand(*outer, -1).sum(axes, keepdim=True) if axes else x
@@ -113,7 +120,8 @@ def _on_rows(outer: list[int], width: int, like: Tensor) -> dict[str, Callable[.
     return {
         **{name: along(name) for name in ("sum", "amax", "amin", "argmax", "argmin")},
         "centre": along("mean"),
-        "sum_exp": lambda x: along("sum")((x - along("amax")(x.detach())).exp()),
+        "sum_exp": lambda x: along("sum")(shifted(x).exp()),
+        "expected": expected,
         "squares": lambda x: along("sum")((x - along("mean")(x)).square()),
         "column": lambda: columns.view(*[1] * len(outer), width),
         "spread": spread,

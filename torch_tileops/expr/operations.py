@@ -161,7 +161,7 @@ COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 ROUNDINGS = {"floor": "floor", "ceil": "ceil", "trunc": "trunc", "round": "roundeven"}
 DIVISIONS = {None: "div", "floor": "div_floor", "trunc": "div_trunc"}
 GELUS = {"none": "gelu", "tanh": "gelu_tanh"}
-REDUCERS = ("sum", "amax", "amin", "argmax", "argmin", "sum_exp", "centre", "squares")
+REDUCERS = ("sum", "amax", "amin", "argmax", "argmin", "sum_exp", "centre", "squares", "expected")
 """They turn a row into one value."""
 DISCONTINUOUS = ("div_floor", "div_trunc", "remainder", *ROUNDINGS)
 """Like comparisons, they must see the rounded value of a 16-bit operand."""
@@ -347,6 +347,8 @@ OPERATIONS: dict[str, Operation] = {
     "argmax": _Op(Rule.INDEX, None),
     "argmin": _Op(Rule.INDEX, None),
     "sum_exp": _Op(Rule.KEEP, None),
+    # The sum of `exp(x - amax(x))` times the other operands, less their maxima and with signs.
+    "expected": _Op(Rule.KEEP, None),
     "centre": _Op(Rule.KEEP, None),
     "squares": _Op(Rule.KEEP, None, None, lambda f, g, y, x: (2 * g * (x - f("centre", x)),)),
     "column": _Op(Rule.INDEX, None),

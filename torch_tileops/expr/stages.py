@@ -12,7 +12,7 @@ import torch
 
 from ..runtime.operands import HALVES
 from .fusion import Fusion, per_element
-from .graph import Builder, Expression, Term
+from .graph import Builder, Expression, Node, Term
 from .operations import REDUCERS
 from .types import Formula, Type
 
@@ -20,17 +20,17 @@ SMOOTH = ("add", "sub", "mul", "div", "fma", "neg", "where", "sum", "total", "de
 """Steps after which an error in the last bits of float32 is still one."""
 TINY, HUGE, LIFT = 2.0**-100, 2.0**100, 2.0**64
 """A divisor beyond these is scaled, so that its reciprocal is a normal number."""
-FOLDS = {"sum_exp": "softmax", "centre": "moments", "squares": "moments"}
+FOLDS = {"sum_exp": "softmax", "expected": "softmax", "centre": "moments", "squares": "moments"}
 
 
 class Fold(NamedTuple):
     """One accumulator."""
 
     kind: str
-    """The name of a reducer, or "softmax" or "moments", which have two results."""
-    operand: int
-    results: tuple[tuple[str, int], ...]
-    """The reducers that it answers, each with its value."""
+    """The name of a reducer, "moments", or "softmax" for all of a round's that exponentiate."""
+    operands: tuple[int, ...]
+    values: tuple[int, ...]
+    """The reducers that it answers."""
     state_bytes: int
 
 
@@ -47,6 +47,8 @@ def simplified(fusion: Fusion) -> Expression:
         operands = [values[arg] for arg in args]
         if op in ("derived", "detach", "spread"):
             term = operands[0]
+        elif op == "sum" and (found := _expectation(expression, args[0], values)):
+            term = found
         elif op == "cast" and _undoes(expression, types, value):
             term = operands[0].args[0]
         elif op == "exp" and (value in loose or expression.node(args[0]).detail == "log_softmax"):
@@ -65,6 +67,40 @@ def simplified(fusion: Fusion) -> Expression:
             term = f(op, *operands, detail=detail)
         values.append(term)
     return builder.finish([values[v] for v in expression.outputs], values[: len(varying)])
+
+
+def _expectation(expression: Expression, product: int, values: Sequence[Term]) -> Term | None:
+    """The sum of probabilities times log-probabilities, as in an entropy or a divergence.
+
+    It can be made in the round that finds the softmax's own sum, and rescaled along with that.
+    """
+
+    def signed(value: int, sign: int) -> list[tuple[int, Node]]:
+        node = expression.node(value)
+        signs = {"add": (1, 1), "sub": (1, -1), "neg": (-1,)}.get(node.op)
+        if not signs:
+            return [(sign, node)]
+        return [t for arg, s in zip(node.args, signs, strict=True) for t in signed(arg, sign * s)]
+
+    (outer, node), *more = signed(product, 1)
+    for first, second in (node.args, node.args[::-1]) if node.op == "mul" and not more else ():
+        (sign, weight), *more = signed(first, outer)
+        is_exp = weight.op == "exp"
+        weight, logs = expression.node(weight.args[0]) if is_exp else weight, signed(second, sign)
+        if more or weight.detail != ("log_softmax" if is_exp else "softmax"):
+            continue
+        if any(log.detail != "log_softmax" for _, log in logs):
+            continue
+        sources = [each.args[1] for each in (weight, *[log for _, log in logs])]
+        if len({_ready(expression)[source] for source in sources}) > 1:
+            continue
+        x, *others = [values[source] for source in sources]
+        f, signs = x.builder.apply, "".join(["+" if s > 0 else "-" for s, _ in logs])
+        totals = [s * f("log", f("sum_exp", z)) for (s, _), z in zip(logs, others, strict=True)]
+        return f("expected", x, *others, detail=signs) / f("sum_exp", x) - sum(
+            totals[1:], totals[0]
+        )
+    return None
 
 
 def _undoes(expression: Expression, types: Sequence[Type], cast: int) -> bool:
@@ -106,28 +142,34 @@ def _loose(expression: Expression, saved: int) -> set[int]:
 
 
 @functools.lru_cache(maxsize=1024)
-def rounds_of(formula: Formula) -> tuple[tuple[Fold, ...], ...]:
-    expression = formula.expression
+def _ready(expression: Expression) -> list[int]:
+    """For each value, the rounds after which it is known."""
     ready = [0] * expression.inputs
-    paired = {(n.args[0], FOLDS[n.op]) for n in expression.nodes if n.op in FOLDS}
-    rounds: dict[int, dict[tuple[str, int], list[tuple[str, int]]]] = {}
+    for op, args, _ in expression.nodes:
+        ready.append(max([ready[arg] for arg in args], default=0) + (op in REDUCERS))
+    return ready
+
+
+@functools.lru_cache(maxsize=1024)
+def rounds_of(formula: Formula) -> tuple[tuple[Fold, ...], ...]:
+    expression, ready = formula.expression, _ready(formula.expression)
+    exponentiated = {node.args for node in expression.nodes if node.op == "sum_exp"}
+    rounds: dict[int, dict[tuple[str, int], list[int]]] = {}
     for value, (op, args, _) in expression.numbered():
-        earliest = max([ready[arg] for arg in args], default=0)
-        ready.append(earliest + (op in REDUCERS))
         if op in REDUCERS:
-            kind = (
-                "softmax" if op == "amax" and (args[0], "softmax") in paired else FOLDS.get(op, op)
-            )
-            rounds.setdefault(earliest, {}).setdefault((kind, args[0]), []).append((op, value))
+            kind = "softmax" if op == "amax" and args in exponentiated else FOLDS.get(op, op)
+            key = kind, 0 if kind == "softmax" else args[0]
+            rounds.setdefault(ready[value], {}).setdefault(key, []).append(value)
 
-    def fold(kind: str, operand: int, results: Sequence[tuple[str, int]]) -> Fold:
-        own = max(formula.types[operand].dtype.itemsize, 4)
-        size = {"softmax": 8, "moments": 16}.get(kind, own + 8 * kind.startswith("arg"))
-        return Fold(kind, operand, tuple(results), size)
+    def fold(kind: str, values: Sequence[int]) -> Fold:
+        nodes = [expression.node(value) for value in values]
+        operands = tuple(dict.fromkeys([arg for node in nodes for arg in node.args]))
+        size = max(formula.types[operands[0]].dtype.itemsize, 4) + 8 * kind.startswith("arg")
+        if kind == "softmax":
+            size = 8 * len(operands) + 4 * sum(node.op == "expected" for node in nodes)
+        return Fold(kind, operands, tuple(values), 16 if kind == "moments" else size)
 
-    return tuple(
-        [tuple([fold(*key, results) for key, results in rounds[i].items()]) for i in sorted(rounds)]
-    )
+    return tuple([tuple([fold(k[0], v) for k, v in rounds[i].items()]) for i in sorted(rounds)])
 
 
 def read_whole(expression: Expression, targets: Collection[int]) -> set[int]:

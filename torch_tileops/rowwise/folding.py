@@ -1,9 +1,8 @@
 """A round of reductions, as far as the warp: threads fold their pieces, and lanes combine."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 from cutlass import Float32, Int32, Int64, cute
 
@@ -18,7 +17,8 @@ from ..primitives.memory import Words
 from ..primitives.ptx import Value
 from ..primitives.sync import any_in_warp
 from ..reductions import traits
-from ..reductions.traits import AMaxOps, LogSumExpOps, Position, State, SumOps, Trait, VarMeanOps
+from ..reductions.traits import AMaxOps, State, SumOps, Trait, VarMeanOps
+from .accumulators import GAP_SCALE, Joint, Softmaxes, gap, shift
 from .compute import Row
 from .params import Config, Operand
 from .pieces import Piece
@@ -29,37 +29,15 @@ TRAITS: dict[str, Callable[..., Trait]] = {
     "amin": traits.AMinOps,
     "argmax": traits.MaxOps,
     "argmin": traits.MinOps,
-    "softmax": LogSumExpOps,
     "moments": VarMeanOps,
 }
 CHEAP, MAX_CHEAP = ("input", "constant", "cast", "add", "sub", "mul", "fma", "neg", "where"), 8
 """An operand of so few such steps is computed twice, which is cheaper than rescaling each piece."""
 
-Term = tuple[Trait, int, Callable[[Value], Value]]
-"""A trait, the value that it reduces, and what is made of each element first."""
-
-
-class Joint(Trait):
-    """Several accumulators side by side."""
-
-    def __init__(self, members: Sequence[Trait]) -> None:
-        super().__init__()
-        self.members = members
-
-    def split(self, state: State) -> list[State]:
-        fields = iter(state)
-        return [tuple([next(fields) for _ in member.identity()]) for member in self.members]
-
-    def identity(self) -> State:
-        return tuple([field for member in self.members for field in member.identity()])
-
-    def combine(self, a: State, b: State) -> State:
-        each = zip(self.members, self.split(a), self.split(b), strict=True)
-        return tuple([field for member, x, y in each for field in member.combine(x, y)])
-
-    def fold(self, state: State, values: Sequence[Value], position: Position) -> State:
-        each = zip(self.members, self.split(state), values, strict=True)
-        return tuple([field for member, x, own in each for field in member.fold(x, own, position)])
+Sum = tuple[Trait, Sequence[int], Callable[..., Value]]
+"""A trait, some values of the formula, and what it gets of their elements."""
+Passes = Generator[list[Sum], list[State], State]
+"""Yields the sums of each pass over the pieces, gets their states, and returns its own."""
 
 
 class Held:
@@ -70,15 +48,16 @@ class Held:
     ) -> None:
         self.pieces, self.words, self._lanes = pieces, words, minimum(lanes, Int32(WARP))
 
-    def reduce(self, row: Row, terms: Sequence[Term]) -> list[State]:
+    def reduce(self, row: Row, sums: Sequence[Sum]) -> list[State]:
         """Over those threads of the warp that hold the same row."""
-        joint = Joint([trait for trait, _, _ in terms])
+        joint = Joint([trait for trait, _, _ in sums])
+        targets = list(dict.fromkeys([value for _, operands, _ in sums for value in operands]))
 
         def fold(index: int, state: State) -> State:
             piece = self.pieces[index]
-            found = row.on_piece([term[1] for term in terms], piece, lambda o: self.words[o][index])
-            pairs = zip(terms, found, strict=True)
-            values = [list(map(term[2], each.repeated(piece.length))) for term, each in pairs]
+            found = row.on_piece(targets, piece, lambda o: self.words[o][index])
+            elements = {v: x.repeated(piece.length) for v, x in zip(targets, found, strict=True)}
+            values = [list(map(term, *[elements[v] for v in own])) for _, own, term in sums]
             return joint.fold(state, values, lambda place: Int64(piece.column + place))
 
         state = joint.identity()
@@ -104,67 +83,106 @@ def _same(x: Value) -> Value:
 
 class Round:
     def __init__(self, config: Config, folds: Sequence[Fold]) -> None:
-        self.config, self.folds, types = config, folds, config.formula.types
-        self.operands = [fold.operand for fold in folds]
-        self.trait = Joint([TRAITS[f.kind](register(types[f.operand].dtype)) for f in folds])
+        self.config, self.folds, self.expression = config, folds, config.formula.expression
+        self.operands = [operand for fold in folds for operand in fold.operands]
+        self.trait = Joint([self._trait(fold) for fold in folds])
+
+    def _trait(self, fold: Fold) -> Trait:
+        if fold.kind == "softmax":
+            return Softmaxes(fold, self.expression)
+        return TRAITS[fold.kind](register(self.config.formula.types[fold.operands[0]].dtype))
 
     def fold(self, row: Row, held: Held) -> State:
         """The state of the elements that a warp holds. The row is ready for `operands`."""
-        plans = [self._passes(*pair) for pair in zip(self.folds, self.trait.members, strict=True)]
-        answers: list[Any] = [None] * len(plans)
-        states: list[Any] = [None] * len(plans)
-        while any(state is None for state in states):
-            asked = {}
-            for i, plan in enumerate(plans):
-                if states[i] is None:
-                    try:
-                        asked[i] = plan.send(answers[i])
-                    except StopIteration as done:
-                        states[i] = done.value
-            terms = [term for own in asked.values() for term in own]
-            found = iter(held.reduce(row, terms) if terms else ())
-            answers = [[next(found) for _ in asked.get(i, ())] for i in range(len(plans))]
+        plans = dict(enumerate(map(self._passes, self.folds, self.trait.members)))
+        asked = {i: next(plan) for i, plan in plans.items()}
+        states = {}
+        while asked:  # The accumulators share their passes.
+            found = iter(held.reduce(row, [each for sums in asked.values() for each in sums]))
+            for i, sums in list(asked.items()):
+                try:
+                    asked[i] = plans[i].send([next(found) for _ in sums])
+                except StopIteration as done:
+                    states[i] = done.value
+                    del asked[i]
         for i, fold in enumerate(self.folds):
-            if fold.kind == "moments" and self._is_cheap(fold.operand):
+            if fold.kind == "moments" and self._is_cheap(fold):
                 # Near the largest float the sums overflow, and the trait's own arithmetic does not.
-                again = partial(held.reduce, row, [(VarMeanOps(), fold.operand, _same)])
+                again = partial(held.reduce, row, [(VarMeanOps(), fold.operands, _same)])
                 overflows = any_in_warp(~(states[i][3] < math.inf))
                 states[i] = replace_if(overflows, states[i], lambda _, again=again: again()[0])
-        return tuple([field for state in states for field in state])
+        return tuple([field for i in sorted(states) for field in states[i]])
 
-    def _passes(self, fold: Fold, trait: Trait) -> Any:
-        """Yields the terms of each pass over the pieces, gets their states, and returns its own."""
-        x = fold.operand
-        if fold.kind == "softmax" and self._is_cheap(x):
-            ((peak,),) = yield [(AMaxOps(), x, _same)]
-            shift = LogSumExpOps.shift(peak)
-            ((total,),) = yield [(SumOps(), x, lambda e: fast_exp(e - shift))]
-            return peak, total
-        if fold.kind == "moments" and self._is_cheap(x):
-            (total,), (count,) = yield [(SumOps(), x, _same), (SumOps(), x, lambda _: Float32(1))]
-            inverse = fast_divide(Float32(1), maximum(count, Float32(1)))
-            pivot = total * inverse
-            (offsets,), (squares,) = yield [
-                (SumOps(), x, lambda e: e - pivot),
-                (SumOps(), x, lambda e: (e - pivot) * (e - pivot)),
-            ]
-            shift = offsets * inverse
-            return count, pivot, shift, maximum(squares - shift * offsets, Float32(0))
-        (state,) = yield [(trait, x, _same)]
-        return state
+    def _passes(self, fold: Fold, trait: Trait) -> Passes:
+        if isinstance(trait, Softmaxes) and (trait.expected or self._is_cheap(fold)):
+            return _softmaxes(fold.operands, trait)
+        if fold.kind == "moments" and self._is_cheap(fold):
+            return _moments(fold.operands)
+        members = trait.members if isinstance(trait, Joint) else [trait]
+        return _at_once([(own, [x], _same) for own, x in zip(members, fold.operands, strict=True)])
 
-    def _is_cheap(self, operand: int) -> bool:
-        expression, varies = self.config.formula.expression, self.config.varies
+    def _is_cheap(self, fold: Fold) -> bool:
+        varies = self.config.varies
         known = [value for value, own in enumerate(varies) if not own]
-        ops = [expression.node(v).op for v in needed_for(expression, [operand], known) if varies[v]]
-        return len(ops) <= MAX_CHEAP and all(op in CHEAP for op in ops)
+        steps = [
+            value for value in needed_for(self.expression, fold.operands, known) if varies[value]
+        ]
+        is_short = len(steps) <= MAX_CHEAP * len(fold.operands)
+        return is_short and all(self.expression.node(value).op in CHEAP for value in steps)
 
     def results(self, state: State) -> dict[int, Value]:
         """The value of each reducer."""
-        found: dict[int, Value] = {}
-        for fold, own in zip(self.folds, self.trait.split(state), strict=True):
-            found |= {value: _result(op, own) for op, value in fold.results}
+        found = {}
+        for fold, trait, own in zip(
+            self.folds, self.trait.members, self.trait.split(state), strict=True
+        ):
+            for value in fold.values:
+                op, args, _ = self.expression.node(value)
+                if isinstance(trait, Softmaxes) and op == "expected":
+                    found[value] = own[2 * trait.operands + list(trait.expected).index(value)] * (
+                        1 / GAP_SCALE
+                    )
+                else:
+                    found[value] = _result(op, own[2 * fold.operands.index(args[0]) :])
         return found
+
+
+def _at_once(sums: list[Sum]) -> Passes:
+    states = yield sums
+    return tuple([field for state in states for field in state])
+
+
+def _softmaxes(operands: Sequence[int], trait: Softmaxes) -> Passes:
+    """The maxima first, so that no sum has to be rescaled within a warp."""
+    peaks = yield [(AMaxOps(), [x], _same) for x in operands]
+    shifts = [shift(peak) for (peak,) in peaks]
+
+    def weighted(positions: list[int], signs: str, *elements: Value) -> Value:
+        x, *others = [elements[i] - shifts[i] for i in positions]
+        return fast_exp(x) * gap(others, signs)
+
+    sums: list[Sum] = [
+        (SumOps(), [x], lambda element, by=by: fast_exp(element - by))
+        for x, by in zip(operands, shifts, strict=True)
+    ]
+    sums += [(SumOps(), operands, partial(weighted, *each)) for each in trait.expected.values()]
+    totals = yield sums
+    pairs = [
+        field for (peak,), (total,) in zip(peaks, totals, strict=False) for field in (peak, total)
+    ]
+    return *pairs, *[total for (total,) in totals[len(operands) :]]
+
+
+def _moments(x: Sequence[int]) -> Passes:
+    (total,), (count,) = yield [(SumOps(), x, _same), (SumOps(), x, lambda _: Float32(1))]
+    inverse = fast_divide(Float32(1), maximum(count, Float32(1)))
+    pivot = total * inverse
+    (offsets,), (squares,) = yield [
+        (SumOps(), x, lambda element: element - pivot),
+        (SumOps(), x, lambda element: (element - pivot) * (element - pivot)),
+    ]
+    rest = offsets * inverse
+    return count, pivot, rest, maximum(squares - rest * offsets, Float32(0))
 
 
 def _result(op: str, state: State) -> Value:

@@ -18,7 +18,7 @@ from cutlass import Constexpr, Int32, Int64, Uint8, cute
 from ..expr.stages import rounds_of
 from ..primitives.arithmetic import divide_unsigned
 from ..primitives.control import repeat, replace_if, when
-from ..primitives.hardware import CLUSTER_ARCH, MAX_THREADS
+from ..primitives.hardware import CLUSTER_ARCH
 from ..primitives.memory import Words
 from ..primitives.ptx import Value, address_of
 from ..primitives.sync import follow_previous_kernel
@@ -40,7 +40,6 @@ from .params import (
     Config,
     Operand,
     Params,
-    loop_threads,
     table_bytes,
 )
 from .pieces import Cursors, Piece, load, load_scalars, param_types, store
@@ -79,10 +78,10 @@ class Thread:
         follow_previous_kernel(self.arch)
         loaded = self.load_row(row, cursors)
         # Past the last row, an operand that has strides has no memory.
-        is_shared = any(operand.is_shared for operand in self.config.operands)
-        pieces = self.place.pieces_of(row) if is_shared else self.place.pieces
+        place, is_shared = self.place, any(operand.is_shared for operand in self.config.operands)
+        pieces = place.pieces_of(place.first_row) if is_shared else place.pieces
         count = None if self.config.holds_columns else self.config.ahead
-        self.columns = self.load_columns(cursors, pieces[:count])
+        self.columns = self.load_columns(place.first_cursors, pieces[:count])
         self.combiner.await_cluster()
         return loaded
 
@@ -166,7 +165,7 @@ class Thread:
 
     def store_sums(self, sums: Sums) -> None:
         p, place, operands = self.p, self.place, self.config.named(SUM)
-        held = loop_threads(self.config.pieces) * sum(x.length for x in place.pieces)
+        held = self.config.threads * sum(x.length for x in place.pieces)
         size = table_bytes(len(operands), held)
         table = address_of(self.smem.allocate_array(Uint8, size, byte_alignment=4).raw_ptr())
         outputs = [place.views[o].address + 4 * Int64(place.team) * p.width for o in operands]
@@ -185,5 +184,4 @@ def program(config: Config, arch: int) -> Program:
         parts=Int32(0),
         scratch=Int64(0),
     )
-    threads = loop_threads(config.pieces) if config.named(SUM) else MAX_THREADS
-    return Program(rows_kernel, params, (config, arch), threads)
+    return Program(rows_kernel, params, (config, arch), config.threads)

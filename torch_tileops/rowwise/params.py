@@ -70,6 +70,8 @@ class Config(NamedTuple):
     ahead: int
     """So many pieces of the column operands are loaded with the row, and as many more after each
     piece that is mapped. With none, a piece's are loaded when it is mapped."""
+    threads: int
+    """The most in a CTA, which decides how many registers each has."""
 
     @property
     def holds_columns(self) -> bool:

@@ -20,6 +20,7 @@ from .params import (
     NUMBER,
     OUTER_AXES,
     OUTPUT,
+    PACKED_THREADS,
     SHIFTED,
     STAGED,
     STRIDED,
@@ -45,6 +46,8 @@ MAX_VECTOR = 8
 """Elements. Each takes a register while it is computed, however narrow it is in memory."""
 DATA_WORDS = 32
 """Registers for a thread's operands: half of what it may have."""
+ROOMY_ADDRESSES = 3
+"""With those full, the rest holds the addresses of so many operands that differ between rows."""
 SPARE_WORDS = 8
 """Two pieces of column operands may take so many more, which saves long rows up to 15%."""
 LOOP_WORDS = 112
@@ -251,6 +254,8 @@ class _Planner:
         if peeled:
             edges = sum(margins) + 2 * (vector - 1)
             edges -= (edges - width) % vector  # The rest of a row is whole vectors.
+        words = self._words(alignment)
+        addresses = sum(self.operands[i].has_strides for i in self.with_vectors)
         work = tiling.Work(
             rows=rows,
             segments=self.segments,
@@ -258,6 +263,7 @@ class _Planner:
             vector=vector,
             edges=edges,
             tiles=tiles,
+            is_crowded=tiles[-1] * words[0] >= DATA_WORDS and addresses > ROOMY_ADDRESSES,
             reduces=bool(rounds),
             rereads=self.maps or len(rounds) > 1,
             sums_columns=bool(self.sums),
@@ -270,8 +276,9 @@ class _Planner:
         held = loop_threads(pieces) * (pieces * vector + 2 * peeled)
         if table_bytes(len(self.sums), held) + self._combiner_bytes() > gpu.shared_bytes:
             return TOO_MANY_SUMS
-        ahead = pieces if self._holds_columns() else _ahead(pieces, *self._words(alignment))
-        kernel = self._kernel("rows", accesses, vector, pieces, peeled, ahead)
+        ahead = pieces if self._holds_columns() else _ahead(pieces, *words)
+        threads = work.most_threads(pieces)
+        kernel = self._kernel("rows", accesses, vector, pieces, peeled, ahead, threads)
         views, merges = self._views(layout.teams)
         minor = (*self.sizes, 1, 1)[: OUTER_AXES - 1]
         fixed = views, tuple(self.numbers.values()), rows, width, minor, margins
@@ -318,7 +325,7 @@ class _Planner:
         if sums:
             resident = tiling.packed_teams(gpu, block, shared_bytes + self._combiner_bytes())
             layout = layout._replace(teams=min(layout.teams, resident))
-        kernel = self._kernel("packed", tuple(accesses), 1, pieces, False, 0)
+        kernel = self._kernel("packed", tuple(accesses), 1, pieces, False, 0, PACKED_THREADS)
         views, merges = self._views(layout.teams)
         numbers = tuple(self.numbers.values())
         params = PackedParams(views, numbers, rows, width, layout, tuple(areas), end)

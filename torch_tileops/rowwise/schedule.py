@@ -66,7 +66,7 @@ def schedule_of(
     assert isinstance(formula, Formula)
     varies = per_element(expression, tuple([fusion.runs_along_row(fusion.inputs[i]) for i in used]))
     rounds = rounds_of(formula)
-    folded = read_whole(expression, [fold.operand for folds in rounds for fold in folds])
+    folded = read_whole(expression, [x for folds in rounds for f in folds for x in f.operands])
     in_vectors = folded | read_whole(expression, expression.outputs)
     outputs = [
         (position, Operand(value, role, formula.types[value].dtype, i))
@@ -75,17 +75,17 @@ def schedule_of(
         )
     ]
 
-    has_sums = any(operand.role == SUM for _, operand in outputs)
+    # A thread that sums columns holds its column operands for all rows of a segment.
+    sums = [fusion.outputs[position] for position, operand in outputs if operand.role == SUM]
+    fixed = max([len(port.axes) - fusion.row_axes for port in sums], default=fusion.outer_axes - 1)
 
     def role_of(value: int, port: Port) -> str:
         if not varies[value]:
             return SCALAR
         if value not in in_vectors:
             return TABLE
-        if fusion.outer_axes and fusion.outer_axes - 1 not in port.axes:
-            # A thread that sums columns holds them for all of its rows.
-            return INPUT if has_sums and port.axes[0] < fusion.outer_axes else COLUMN
-        return INPUT
+        outer = port.axes[: -fusion.row_axes]
+        return COLUMN if fusion.outer_axes and all(axis < fixed for axis in outer) else INPUT
 
     inputs = []
     for value, i in enumerate(used):

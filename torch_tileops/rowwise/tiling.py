@@ -18,10 +18,14 @@ SPLIT_THREADS = 256
 """Of a CTA on the split route. Twice as many cost up to 20%."""
 ROOMY_THREADS = 512
 """In a larger CTA, no second one fits beside it to load while this one computes."""
+CROWDED_THREADS = 896
+"""In so large a CTA a thread gets 72 registers, not 64, and a crowded tile does not spill."""
 MIN_LANES = 4
 """A short row is read in runs of 64 bytes where it can be. Single vectors take a third longer."""
 LOOP_FILL = 0.75
 """Where the smallest tile fills more of a CTA that sums columns, it beats a larger one by 3%."""
+TWO_WARP_FILL = 0.65
+"""A row that fills less of two warps goes to one, with a larger tile, which saves 4%."""
 LINE = 8
 """Vectors in a cache line. CTAs share a row at multiples of it."""
 MAX_PARTS = 4096
@@ -48,6 +52,8 @@ class Work(NamedTuple):
     """The most columns that a row has outside its vectors."""
     tiles: tuple[int, ...]
     """Those whose operands fit a thread's registers."""
+    is_crowded: bool
+    """The largest of them leaves too few for the operands' addresses."""
     reduces: bool
     rereads: bool
     """A row is needed again after its first round."""
@@ -59,9 +65,14 @@ class Work(NamedTuple):
     def min_lanes(self) -> int:
         return ceil_power_of_two(ceil_div(self.edges, 2))
 
+    def most_threads(self, tile: int) -> int:
+        if self.sums_columns:
+            return loop_threads(tile)
+        return CROWDED_THREADS if self.is_crowded and tile == self.tiles[-1] else MAX_THREADS
+
     def capacity(self, tile: int) -> int:
         """The vectors that a CTA can hold."""
-        return tile * (loop_threads(tile) if self.sums_columns else MAX_THREADS)
+        return tile * self.most_threads(tile)
 
     def tile(self, wanted: int) -> int:
         return max([tile for tile in self.tiles if tile <= wanted] or self.tiles[:1])
@@ -139,7 +150,9 @@ def _deal(gpu: Gpu, work: Work, route: str, tile: int, splits: int) -> Tiling:
         few, more = (loop_threads(tile) // lanes_for(tile) for tile in (small, large))
         is_underfilled = few * span <= LOOP_FILL * work.capacity(small)
         tile = large if is_underfilled and more > few and work.rows > few * gpu.sms else small
-    elif span > (ROOMY_THREADS if work.rereads else SPLIT_THREADS) * tile:
+    elif span > (ROOMY_THREADS if work.rereads else SPLIT_THREADS) * tile or (
+        tile == USUAL_TILE and splits == 1 and WARP * tile < span <= TWO_WARP_FILL * 2 * WARP * tile
+    ):
         tile = work.tiles[-1]
     lanes = lanes_for(tile)
     pieces = tile if work.sums_columns else next(t for t in work.tiles if t * lanes >= span)
