@@ -14,7 +14,7 @@ from ..runtime.dims import Sizes, coalesce
 from ..runtime.geometry import Generator, Geometry, Scalar, Target
 from ..runtime.layout import contiguous_strides, expanded_strides
 from ..runtime.operands import FLOATS
-from ..runtime.plan import UNPROVEN, Buffer, Decline, Plan, random_state
+from ..runtime.plan import Buffer, Decline, Plan, random_state
 from . import planner
 from .params import MAX_K, MAX_LENGTH, Settings
 from .references import RANGES
@@ -35,8 +35,6 @@ def topk(
         return Decline("k is out of range")
     if k > MAX_K:
         return Decline(f"k is above {MAX_K}")
-    if not target.force:
-        return UNPROVEN
     outputs = Buffer(shape, strides, x.dtype), Buffer(shape, strides, torch.int64)
     if 0 in shape:
         return Plan(target.route or "row", outputs, ())
@@ -57,8 +55,6 @@ def sample(target: Target, x: Geometry, *args: Any) -> Plan | Decline:
     settings = [_setting(shape, *each) for each in zip(RANGES, numbers, tensors, strict=True)]
     if declined := [setting for setting in settings if isinstance(setting, Decline)]:
         return declined[0]
-    if not target.force:
-        return UNPROVEN
     dtypes = tuple([tensor and tensor.dtype for tensor in tensors])
     random = random_state(generator and generator.slot)
     plan = planner.plan_sample(target, x, rows[0], output, Settings(*settings), dtypes, random)

@@ -13,7 +13,6 @@ from ...runtime.geometry import Geometry, Gpu, Target
 from ...runtime.layout import contiguous_strides
 from ...runtime.operands import FLOATS, widened
 from ...runtime.plan import (
-    UNPROVEN,
     Buffer,
     Decline,
     KernelSpec,
@@ -78,8 +77,6 @@ def cumsum(
     may_decline = not (target.force or (same_bits and result.is_floating_point))
     if may_decline and not others and inner.size * x.dtype.itemsize > CACHED_BYTES:
         return Decline("eager reads one long vector once, and the kernels would read it twice")
-    if not target.force:
-        return UNPROVEN
     vector = min(VECTOR_BYTES // max(x.dtype.itemsize, result.itemsize), MAX_VECTOR)
     config = Config(x.dtype, result, vector, reverse)
     is_row = inner.out_stride == 1 and target.route != "column"
