@@ -25,6 +25,9 @@ Name = tuple[Any, str]
 PATCHED = "_tileops_patched"
 KEEP_LOGITS = "_tileops_keep_logits"
 SHIPPERS = ("torch", "transformers", "kernels")
+_SWITCHES: dict[int, tuple[Any, ...]] = {}
+"""What each of our `forward`s chooses between. From the closure of a method in an instance,
+Dynamo 2.11 would take these without guards, and misread the classes among them."""
 
 
 class Replacement(NamedTuple):
@@ -128,11 +131,14 @@ def is_as_shipped(function: Any) -> bool:
 
 @functools.cache
 def _switching(original: Forward, replacement: Replacement, bypassed: tuple[Any, ...]) -> Forward:
-    faster, when_compiled = replacement.forward, replacement.when_compiled
+    switch = original, replacement.forward, replacement.when_compiled, bypassed
+    key = id(switch)
+    _SWITCHES[key] = switch
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if type(self) is Handle:
             self = self.module()
+        original, faster, when_compiled, bypassed = _SWITCHES[key]
         current = type(self).forward  # Other tools swap a module's class, or its forward.
         if current is original and getattr(self, PATCHED, False):
             if when_compiled or not is_dynamo_compiling():

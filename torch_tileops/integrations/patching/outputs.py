@@ -6,6 +6,7 @@ in their place, and exchanges it as soon as code outside the graph looks there.
 
 import dataclasses
 import functools
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -59,15 +60,26 @@ def _subclass_of(kind: type) -> type:
 
 
 class _WithRecipe:
+    _logits: Any = None
+    """Dynamo 2.11 would pass over the property if the graph assigned to its own name."""
+
     @property
     def logits(self: Any) -> Any:
         self._exchange()
-        logits = self.__dict__.get("logits")
+        logits = self._logits
         return logits.formula(*logits.operands) if isinstance(logits, Recipe) else logits
 
-    @logits.setter
-    def logits(self, value: Any) -> None:
-        self.__dict__["logits"] = value
+    def __setattr__(self: Any, name: str, value: Any) -> None:
+        if name != "logits":
+            super().__setattr__(name, value)
+        elif value is None:
+            self._logits = None
+        else:
+            self[name] = value
+
+    def __setitem__(self: Any, key: str, value: Any) -> None:
+        OrderedDict.__setitem__(self, key, value)
+        object.__setattr__(self, "_logits" if key == "logits" else key, value)
 
     def __getitem__(self: Any, key: Any) -> Any:
         return self.logits if key == "logits" else ModelOutput.__getitem__(self, key)
@@ -85,6 +97,6 @@ class _WithRecipe:
         return self.plain, (dict(self.items()),)
 
     def _exchange(self: Any) -> Any:
-        if not is_dynamo_compiling() and isinstance(recipe := self.__dict__.get("logits"), Recipe):
+        if not is_dynamo_compiling() and isinstance(recipe := self._logits, Recipe):
             self["logits"] = recipe.deferred()
         return super()
