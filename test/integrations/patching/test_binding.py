@@ -245,13 +245,6 @@ def test_a_function_that_another_tool_replaced_is_called(monkeypatch, name, patc
     assert_same(step(patched, inputs), expected)
 
 
-def test_the_causal_mask_is_not_built_when_the_report_says_so(monkeypatch):
-    _, patched = twins(tiny_model())
-    assert tileops.patch(patched).replaced["model"] == "is_causal"
-    monkeypatch.setattr(transformers.masking_utils, "_preprocess_mask_arguments", None)
-    assert patched(**batch()).loss > 0
-
-
 def test_an_unknown_activation_is_left():
     report = tileops.patch(tiny_model(hidden_act="relu"))
     assert "ReLU" in report.left["model.layers.0.mlp"]

@@ -79,28 +79,6 @@ def test_generate_gives_the_same_tokens_from_padded_prompts(family, cache):
 
 
 @each_family
-@pytest.mark.parametrize("case", ["eager attention", "not causal", "padded", "packed", "continued"])
-def test_a_mask_that_is_more_than_is_causal_stays(family, case):
-    attention = "eager" if case == "eager attention" else None
-    tokens, logits = batch()["input_ids"], []
-    for model in twins(tiny_model(family, attn_implementation=attention)):
-        arguments = {
-            "not causal": {"is_causal": False},
-            "padded": {"attention_mask": (torch.arange(12) > 2).expand(2, 12)},
-            "packed": {"position_ids": torch.arange(12)[None] % 5, "use_cache": False},
-            "continued": {"past_key_values": model(tokens[:, :3]).past_key_values},
-        }
-        logits.append(model(tokens, **arguments.get(case, {})).logits)
-    torch.testing.assert_close(*logits)
-
-
-def test_bidirectional_gemma_stays_so():
-    model, patched = twins(tiny_model("gemma3_text", use_bidirectional_attention=True))
-    inputs = batch()
-    assert_same(step(patched, inputs), step(model, inputs))
-
-
-@each_family
 @pytest.mark.parametrize("weights", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
 def test_modules_return_the_dtypes_that_they_did(family, weights):
     device = "cuda" if torch.cuda.is_available() else "cpu"

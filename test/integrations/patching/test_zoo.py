@@ -119,7 +119,8 @@ def test_kinds_can_be_included_and_excluded():
     assert ops_of(patched, **inputs) == {"rms_norm"}
     report = tileops.patch(patched, exclude=["norm", "loss"])
     assert ops_of(patched, **inputs) == {"rope", "swiglu"}
-    assert [line.split()[0] for line in str(report).splitlines()] == ["activation", "rope", "left"]
+    kinds = [line.split()[0] for line in str(report).splitlines()]
+    assert kinds == ["activation", "mask", "rope", "left", "left"]
     assert_same(step(patched, inputs), step(model, inputs))
     with pytest.raises(ValueError, match=r"norm, activation.* but got 'mlp'"):
         tileops.patch(patched, include=["mlp"])

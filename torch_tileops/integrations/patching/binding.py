@@ -54,7 +54,7 @@ def install(module: nn.Module, replacement: Replacement) -> None:
     state, slot, original = vars(module), _slot(module), type(module).forward
     if replacement.bypasses and not _is_its_own(type(module)):
         raise Unfit("other code has replaced or wrapped its class's forward")
-    bypassed = _as_shipped((owner or type(module), name) for owner, name in replacement.bypasses)
+    bypassed = as_shipped((owner or type(module), name) for owner, name in replacement.bypasses)
     if not _is_wrapped(module, slot):
         handles.bind(module, slot, _switching(original, replacement, bypassed))
     elif PATCHED not in state:
@@ -69,7 +69,7 @@ def _is_its_own(cls: Any) -> bool:
     return is_as_shipped(cls.forward) or (is_bare and source == owner.__module__)
 
 
-def _as_shipped(names: Iterable[Name]) -> tuple[tuple[Any, str, Any], ...]:
+def as_shipped(names: Iterable[Name]) -> tuple[tuple[Any, str, Any], ...]:
     """Each of the names that exists, with its value."""
     found = tuple((owner, n, getattr(owner, n)) for owner, n in names if hasattr(owner, n))
     for _, name, function in found:

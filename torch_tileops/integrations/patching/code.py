@@ -1,13 +1,16 @@
 """Reads, compares and copies the code of a `forward`."""
 
+import ast
+import functools
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from torch import nn
 
-from .binding import Forward, Unfit
+from .binding import Forward, Unfit, is_as_shipped
 
 
 def innermost(function: Any) -> Any:
@@ -21,6 +24,42 @@ def names_in(function: Any) -> frozenset[str]:
     """The globals and attributes that it mentions."""
     code = getattr(innermost(function), "__code__", None)
     return frozenset(code.co_names if code else ())
+
+
+def source_of(function: Any) -> Any:
+    """The Python module whose globals it reads."""
+    return sys.modules[innermost(function).__globals__["__name__"]]
+
+
+@functools.cache
+def tree_of(function: Any) -> ast.FunctionDef:
+    code = innermost(function).__code__
+    try:
+        text = inspect.getsource(code)
+        # A method is indented, and its strings need not be.
+        tree: Any = ast.parse(f"if True:\n{text}" if text[0].isspace() else text).body[0]
+    except (OSError, SyntaxError) as error:
+        raise Unfit("the source of its forward cannot be read") from error
+    tree = tree.body[0] if isinstance(tree, ast.If) else tree
+    if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
+        raise Unfit("the source of its forward cannot be read")
+    return tree
+
+
+def values_of(tree: ast.AST, name: str) -> list[ast.AST]:
+    """What is assigned to a variable. Where it is bound in another way, the variable itself."""
+    assigned = {n.targets[0]: n.value for n in ast.walk(tree) if isinstance(n, ast.Assign)}
+    return [
+        assigned.get(node, node)
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Name) and node.id == name and isinstance(node.ctx, ast.Store)
+    ]
+
+
+def calls_in(tree: ast.AST) -> list[tuple[str, ast.Call]]:
+    """Each with the name of its function or method."""
+    calls = [node for node in ast.walk(tree) if isinstance(node, ast.Call)]
+    return [(getattr(call.func, "attr", getattr(call.func, "id", "")), call) for call in calls]
 
 
 def is_same_code(a: Any, b: Any, owners: tuple[type, ...] = ()) -> bool:
@@ -61,6 +100,25 @@ def rewrapped(function: Any, change: Callable[[Any], Forward]) -> Forward:
         raise Unfit("its forward has a decorator that cannot be copied")
     changed = CellType(rewrapped(inner, change))
     return copied(function, cells=tuple(changed if c.cell_contents is inner else c for c in cells))
+
+
+def exchanged(forward: Forward, ours: Mapping[str, Forward]) -> Forward:
+    """A copy that calls our functions in the place of the globals with these names.
+
+    So all else about masks, caches and attention remains that of the installed Transformers. Ours
+    become globals under other names, which lets `torch.compile` guard them as usual.
+    """
+    if not is_as_shipped(forward):
+        raise Unfit("other code has replaced or wrapped its class's forward")
+    for name, function in ours.items():
+        setattr(source_of(forward), f"_tileops_{name}", function)
+
+    def with_ours(function: Any) -> Forward:
+        code = function.__code__
+        names = tuple(f"_tileops_{name}" if name in ours else name for name in code.co_names)
+        return copied(function, code.replace(co_names=names))
+
+    return rewrapped(forward, with_ours)
 
 
 def copied(function: Any, code: CodeType | None = None, cells: Any = None) -> Forward:

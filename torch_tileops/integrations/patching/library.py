@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import nn
 
-from . import blocks, exchanges, loss
+from . import blocks, loss, masks, rope
 from .binding import Replacement, Unfit, is_as_shipped
-from .code import is_same_code, names_in
+from .code import is_same_code
 
 BLOCKS = {
     "llama.LlamaRMSNorm": blocks.NORM,
@@ -22,12 +22,6 @@ BLOCKS = {
     "phi3.Phi3MLP": blocks.PACKED_MLP,
     "gpt2.GPT2MLP": blocks.MLP,
 }
-ROPES = {"llama.apply_rotary_pos_emb": False, "phi3.apply_rotary_pos_emb": True}
-"""With whether the tables may be narrower than a head."""
-PLAINLY_CAUSAL = frozenset(
-    f"{name}Model" for name in "Llama Mistral Qwen2 Qwen3 Gemma2 Gemma3Text Phi3 GPT2".split()
-)
-"""Decoders that are known to make up neither padding nor packed positions."""
 
 
 def replacement_for(module: nn.Module) -> Replacement | None:
@@ -42,16 +36,8 @@ def replacement_for(module: nn.Module) -> Replacement | None:
         if not (is_theirs and is_as_shipped(cls.forward)):
             raise Unfit("its forward is not one that Transformers ships")
         return loss.language_model(module)
-    if is_theirs and owner.__name__ in PLAINLY_CAUSAL:
-        return exchanges.decoder(cls.forward)
-    if is_theirs and exchanges.ROPE in names_in(cls.forward):
-        rope = inspect.unwrap(cls.forward).__globals__.get(exchanges.ROPE)
-        if not is_as_shipped(rope):
-            raise Unfit(f"other code has replaced {exchanges.ROPE}")
-        for name, is_partial in ROPES.items():
-            if is_as_shipped(_shipped(name)) and is_same_code(rope, _shipped(name)):
-                return exchanges.attention(cls.forward, is_partial)
-        raise Unfit("its RoPE does not rotate the two halves of a head as Llama's does")
+    if is_theirs:
+        return rope.attention(cls.forward) or masks.decoder(cls.forward)
     return None
 
 
