@@ -1,4 +1,4 @@
-"""RoPE is recognised in each of its usual forms, and computes what the model's own function does."""
+"""RoPE is recognised in its usual forms, and computes what the model's own function does."""
 
 import contextlib
 import importlib

@@ -18,6 +18,7 @@ SAMPLE = {
     "olmo": ("causal", "a norm without parameters"),
     "qwen3_next": ("causal", "a gated norm"),
     "bert": ("masked", "a head three modules deep"),
+    "distilbert": ("masked", "a loss that is a module of its own"),
     "bart": ("masked", "a bias after the head"),
     "gemma3": ("image-text", "logits that are sliced"),
     "llava": ("image-text", "a vision tower"),
@@ -40,6 +41,23 @@ def assert_agree(patched, model, inputs):
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_the_loss_is_fused_every_norm_is_replaced_and_all_results_stay(model_type):
     assert zoo.check(SAMPLE[model_type][0], model_type) == zoo.Outcome(True, True, True)
+
+
+def test_a_head_that_is_never_called_is_not_claimed():
+    outcome = zoo.check("masked", "mobilebert")
+    assert not outcome.is_wrong and not outcome.has_fused_loss
+    assert (
+        "does not call its head"
+        in tileops.patch(zoo.build("masked", "mobilebert", 2, True)[0]).left[""]
+    )
+
+
+def test_a_loss_that_stays_pytorchs_is_not_claimed():
+    model, inputs = tiny("bert")
+    assert "PyTorch's" in tileops.patch(model, keep_logits=True).left[""]
+    model.cls.predictions.decoder.register_forward_hook(lambda *_: None)
+    assert tileops.patch(model).replaced[""].startswith("PyTorch's loss")
+    assert ops_of(model, **inputs) == {"layer_norm"}
 
 
 def test_an_image_classifier_has_its_norms_replaced():
@@ -120,7 +138,7 @@ def test_kinds_can_be_included_and_excluded():
     report = tileops.patch(patched, exclude=["norm", "loss"])
     assert ops_of(patched, **inputs) == {"rope", "swiglu"}
     kinds = [line.split()[0] for line in str(report).splitlines()]
-    assert kinds == ["activation", "mask", "rope", "left", "left"]
+    assert kinds == ["activation", "mask", "rope", "sample", "left"]
     assert_same(step(patched, inputs), step(model, inputs))
     with pytest.raises(ValueError, match=r"norm, activation.* but got 'mlp'"):
         tileops.patch(patched, include=["mlp"])

@@ -158,6 +158,9 @@ def check(task, model_type):
             is_fused = "linear_cross_entropy" in ops_of(patched, **inputs)
         except Exception as error:
             return Outcome(is_built=True, note=repr(error)[:200], is_wrong=True)
+    claims = [name for name, op in report.replaced.items() if op == "linear_cross_entropy"]
+    if ("" in claims and not is_fused) or (is_fused and not claims):
+        wrong.append("the report is not true of the loss")
     norms = [n for n, m in patched.named_modules() if is_named_norm(m) and not list(m.children())]
     left = [report.left.get(name, name) for name in norms if name not in report.replaced]
     about_loss = report.left.get("") or f"its logits are computed; {report.replaced.get('')}"

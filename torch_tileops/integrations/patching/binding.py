@@ -94,6 +94,19 @@ def remove(module: nn.Module) -> None:
         state[slot] = MethodType(type(module).forward, module)
 
 
+def install_sampling(module: nn.Module, function: Forward) -> None:
+    if handles.PROCESSORS in vars(module):
+        raise Unfit(f"other code has replaced its {handles.PROCESSORS}")
+    handles.bind(module, handles.PROCESSORS, function)
+
+
+def remove_sampling(module: nn.Module) -> None:
+    if handles.PROCESSORS in handles.bound_to(module):
+        copying = () if vars(module).get(PATCHED) else handles.COPYING
+        for name in (handles.PROCESSORS, *copying):
+            vars(module).pop(name, None)
+
+
 def is_watched(module: nn.Module) -> bool:
     """Whether calling this module does more than its class's `forward`, or ours."""
     return has_hooks(module) or _is_wrapped(module, "forward")

@@ -21,6 +21,8 @@ COPYING = ("__reduce_ex__", REPLICATE)
 """The methods through which modules are copied. Both are looked up in the instance first."""
 FORWARDS = ("forward", "_old_forward", "_original_forward")
 """Where Accelerate moves a method when it wraps one."""
+PROCESSORS = "_get_logits_processor"
+"""The method of a model of Transformers that prepares the choice of tokens in `generate`."""
 
 
 class Handle:
@@ -54,24 +56,26 @@ def bind(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
 
 
 def _release(state: dict[str, Any], _: Any) -> None:
-    for name in (*FORWARDS, *COPYING):
+    for name in (*FORWARDS, PROCESSORS, *COPYING):
         state.pop(name, None)
 
 
-def _bound_forward(module: nn.Module) -> Callable[..., Any] | None:
-    method: Any = vars(module).get("forward")
-    return method.__func__ if isinstance(getattr(method, "__self__", None), Handle) else None
+def bound_to(module: nn.Module) -> dict[str, Callable[..., Any]]:
+    """The functions that `bind` has put in the place of its methods."""
+    methods: dict[str, Any] = {name: vars(module).get(name) for name in ("forward", PROCESSORS)}
+    return {n: m.__func__ for n, m in methods.items() if type(getattr(m, "__self__", 0)) is Handle}
 
 
 class _Maker:
     """Makes the empty copy of a patched module. In a pickle it is what makes an unpatched one."""
 
-    def __init__(self, make: Callable[[], nn.Module], forward: Callable[..., Any]) -> None:
-        self.make, self.forward = make, forward
+    def __init__(self, make: Callable[[], nn.Module], functions: dict[str, Any]) -> None:
+        self.make, self.functions = make, functions
 
     def __call__(self) -> nn.Module:
         module = self.make()
-        bind(module, "forward", self.forward)
+        for name, function in self.functions.items():
+            bind(module, name, function)
         return module
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -84,11 +88,10 @@ def _reduce(handle: Handle, protocol: int) -> tuple[Any, ...]:
     make, args, state, *rest = kind.__reduce_ex__(module, max(protocol, 2))
     if make is not vars(copyreg)["__newobj__"] or not isinstance(state, dict):
         return make, args, state, *rest
-    forward = _bound_forward(module)
-    ours = (*COPYING, "forward") if forward else COPYING
-    state = {name: value for name, value in state.items() if name not in ours}
-    if forward:
-        make, args = _Maker(functools.partial(make, *args), forward), ()
+    functions = bound_to(module)
+    state = {name: value for name, value in state.items() if name not in (*COPYING, *functions)}
+    if functions:
+        make, args = _Maker(functools.partial(make, *args), functions), ()
     return make, args, state, *rest
 
 
@@ -97,6 +100,6 @@ def _replicate(handle: Handle) -> nn.Module:
     replica = getattr(type(module), REPLICATE)(module)
     for name in COPYING:
         del vars(replica)[name]
-    if forward := _bound_forward(module):
-        bind(replica, "forward", forward)
+    for name, function in bound_to(module).items():
+        bind(replica, name, function)
     return replica

@@ -17,8 +17,10 @@ class Labels:
     drop labels in between, so the number is an upper bound.
     """
 
-    def __init__(self, labels: Tensor, ignore_index: int) -> None:
-        self._total, self._ignore_index = labels.numel(), ignore_index
+    def __init__(self, labels: Tensor | None, ignore_index: int = -100) -> None:
+        self.have_loss = False
+        """Whether a fused loss has taken them."""
+        self._total, self._ignore_index = 0 if labels is None else labels.numel(), ignore_index
         self._count: Tensor | None = None
         self._arrival: torch.cuda.Event | None = None
         if torch.compiler.is_compiling() or type(labels) is not Tensor or self._total <= TILE:

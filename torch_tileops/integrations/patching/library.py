@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from . import blocks, loss, masks, rope
+from . import blocks, loss, masks, own_loss, rope
 from .binding import Replacement, Unfit, is_as_shipped
 from .code import is_same_code
 
@@ -34,6 +34,8 @@ def replacement_for(module: nn.Module) -> Replacement | None:
     is_theirs = owner.__module__.startswith("transformers.models.")
     if hasattr(cls, "loss_function") and "labels" in inspect.signature(cls.forward).parameters:
         if not (is_theirs and is_as_shipped(cls.forward)):
+            if found := own_loss.replacement_for(module):
+                return found
             raise Unfit("its forward is not one that Transformers ships")
         return loss.language_model(module)
     if is_theirs:

@@ -35,13 +35,16 @@ def product_dtype(head: nn.Linear) -> torch.dtype:
 class Recipe:
     """What the logits are made of, and enough of its values to notice a change."""
 
-    def __init__(self, hidden: Tensor, head: nn.Linear, steps: Sequence[Step]) -> None:
+    def __init__(
+        self, hidden: Tensor, head: nn.Linear, steps: Sequence[Step], copies_weights: bool
+    ) -> None:
         weight, bias = head.weight, head.bias
         self.operands = (hidden, weight) if bias is None else (hidden, weight, bias)
         self.steps, self.dtype = steps, product_dtype(head)
         self.values = [x.detach() for x in self.operands]
-        self.is_lent = getattr(head, compat.FSDP_MARK, False)
-        if self.is_lent:  # FSDP may free the parameters as the forward pass ends.
+        # FSDP may free the parameters as the forward pass ends.
+        self.has_copies = copies_weights or getattr(head, compat.FSDP_MARK, False)
+        if self.has_copies:
             self.values[1:] = [x.clone() for x in self.values[1:]]
         # Fused optimizers and writes to `.data` leave the version counters as they are.
         self.samples = [_sample(x).clone() for x in self.values[1:]]
@@ -53,7 +56,7 @@ class Recipe:
             return finished(nn.functional.linear(hidden.to(self.dtype), *cast), self.steps)
 
     def compute(self) -> Tensor:
-        now = self.values if self.is_lent else [x.detach() for x in self.operands]
+        now = self.values if self.has_copies else [x.detach() for x in self.operands]
         if self.versions not in (None, self._versions()) or not all(
             _still_has(x, sample) for x, sample in zip(now[1:], self.samples, strict=True)
         ):

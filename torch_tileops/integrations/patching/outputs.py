@@ -7,49 +7,54 @@ in their place, and exchanges it as soon as code outside the graph looks there.
 import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from torch.compiler import is_dynamo_compiling
-from transformers.utils import ModelOutput
 
 from .logits import Recipe
-from .pending import Pending
+from .pending import Pending, computed
 
 
 def finished(output: Any, with_recipe: Mapping[type, type]) -> Any:
     """With a tensor in the place of all `Pending` logits."""
-    if type(output) is tuple:
-        return tuple([_for_reader(value) for value in output])
-    if not isinstance(output, ModelOutput):
-        return _for_reader(output)
-    fields, kind = dict(output.items()), type(output)
-    if is_dynamo_compiling() and kind in with_recipe and _can_wait(fields.get("logits")):
-        fields["logits"], kind = _recipe_of(fields["logits"]), with_recipe[kind]
-        return kind({name: _for_reader(value) for name, value in fields.items()})
-    for name, value in fields.items():
-        if isinstance(value, Pending):
-            output[name] = _for_reader(value)
-    return output
+    if is_dynamo_compiling() and type(output) in with_recipe:
+        fields = dict(output.items())
+        if _can_wait(fields.get("logits")):
+            fields["logits"] = _recipe_of(fields["logits"])
+            return with_recipe[type(output)]({name: for_reader(x) for name, x in fields.items()})
+    return with_tensors(output, for_reader)
+
+
+def with_tensors(output: Any, reader: Callable[[Any], Any]) -> Any:
+    """`reader` exchanges the `Pending` logits: the output itself, or its items."""
+    if isinstance(output, dict):
+        for name, value in dict(output.items()).items():
+            if isinstance(value, Pending):
+                output[name] = reader(value)
+    elif isinstance(output, tuple) and any(isinstance(value, Pending) for value in output):
+        values, kind = [reader(value) for value in output], type(output)
+        return tuple(values) if kind is tuple else kind(*values)
+    return reader(output)
 
 
 def _can_wait(value: Any) -> bool:
     return isinstance(value, Pending) and value.head is not None and value.is_pending()
 
 
-def _recipe_of(logits: Any) -> Recipe:
-    return Recipe(logits.rows, logits.head, logits.steps)
+def _recipe_of(logits: Any, copies_weights: bool = False) -> Recipe:
+    return Recipe(logits.rows, logits.head, logits.steps, copies_weights)
 
 
-def _for_reader(value: Any) -> Any:
+def for_reader(value: Any, copies_weights: bool = False) -> Any:
     if _can_wait(value) and not is_dynamo_compiling():
-        return _recipe_of(value).deferred()
-    return value.tensor() if isinstance(value, Pending) else value
+        return _recipe_of(value, copies_weights).deferred()
+    return computed(value)
 
 
 def subclasses_of(candidates: Iterable[Any]) -> dict[type, type]:
-    """For each class of outputs among these, one that can hold a `Recipe`."""
-    kinds = [x for x in candidates if isinstance(x, type) and issubclass(x, ModelOutput)]
+    """For each class of Transformers' outputs among these, one that can hold a `Recipe`."""
+    kinds = [x for x in candidates if isinstance(x, type) and issubclass(x, OrderedDict)]
     return {kind: _subclass_of(kind) for kind in kinds if hasattr(kind, "logits")}
 
 
@@ -82,7 +87,7 @@ class _WithRecipe:
         object.__setattr__(self, "_logits" if key == "logits" else key, value)
 
     def __getitem__(self: Any, key: Any) -> Any:
-        return self.logits if key == "logits" else ModelOutput.__getitem__(self, key)
+        return self.logits if key == "logits" else self.plain.__getitem__(self, key)
 
     def items(self: Any) -> Any:
         return self._exchange().items()

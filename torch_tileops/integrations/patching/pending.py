@@ -1,7 +1,7 @@
 """Logits inside a model's `forward`, for as long as they may still end in a fused loss.
 
 They are no tensor, so that `torch.compile` can follow them. Only code that was shipped with PyTorch
-or Transformers gets to see them.
+or Transformers gets to see them, or code that `flow` has read.
 """
 
 import math
@@ -80,7 +80,7 @@ class Pending:
                 dtype = torch.promote_types(self.dtype, other.dtype)
                 steps = ("add", other.flatten().clone()), ("to", dtype)
                 return Pending(self.rows, self.head, self.labels, steps)
-        return self.tensor() + _computed(other)
+        return self.tensor() + computed(other)
 
     def tanh(self) -> Any:
         return self._then("tanh", None)
@@ -89,19 +89,31 @@ class Pending:
         is_known = name in ("to", "tanh") or isinstance(operand, int | float)
         if is_known and self.is_pending():
             return Pending(self.rows, self.head, self.labels, (*self.steps, (name, operand)))
-        return finished(self.tensor(), [(name, _computed(operand))])
+        return finished(self.tensor(), [(name, computed(operand))])
 
     def contiguous(self) -> Any:
         return self._of_tokens(True, lambda x: x.contiguous(), lambda x: x)
 
     def reshape(self, *sizes: Any) -> Any:
         shape = sizes[0] if isinstance(sizes[0], tuple | list) else sizes
+        if (
+            len(shape) > 1
+            and shape[-1] == -1
+            and math.prod(shape[:-1]) == math.prod(self.shape[:-1])
+        ):
+            shape = (*shape[:-1], self.shape[-1])
         keeps_classes = len(shape) > 1 and shape[-1] == self.shape[-1]
         return self._of_tokens(
             keeps_classes, lambda x: x.reshape(shape), lambda x: x.reshape(*shape[:-1], x.shape[-1])
         )
 
     view = reshape
+
+    def flatten(self, start_dim: int = 0, end_dim: int = -1) -> Any:
+        def flattened(x: Tensor) -> Tensor:
+            return x.flatten(start_dim, end_dim)
+
+        return self._of_tokens(end_dim not in (-1, self.ndim - 1), flattened, flattened)
 
     def __getitem__(self, index: Any) -> Any:
         items = index if isinstance(index, tuple) else (index,)
@@ -120,7 +132,7 @@ class Pending:
         return Pending(of_rows(self.rows), self.head, self.labels, self.steps, (self, of_logits))
 
     def __setitem__(self, index: Any, value: Any) -> None:
-        self.tensor()[index] = _computed(value)
+        self.tensor()[index] = computed(value)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
@@ -135,19 +147,19 @@ class Pending:
             loss = _cross_entropy(*args, **(kwargs or {}))
             if loss is not None:
                 return loss
-        args, kwargs = compat.tree_map(_computed, (args, kwargs or {}))
+        args, kwargs = compat.tree_map(computed, (args, kwargs or {}))
         return func(*args, **kwargs)
 
 
 def _on_tensor(name: str) -> Callable[..., Any]:
-    return lambda self, *args: getattr(self.tensor(), name)(*map(_computed, args))
+    return lambda self, *args: getattr(self.tensor(), name)(*map(computed, args))
 
 
 for _name in "radd sub rsub rtruediv neg pow matmul eq ne lt le gt ge len iter".split():
     setattr(Pending, f"__{_name}__", _on_tensor(f"__{_name}__"))
 
 
-def _computed(x: Any) -> Any:
+def computed(x: Any) -> Any:
     return x.tensor() if isinstance(x, Pending) else x
 
 
@@ -199,8 +211,10 @@ def _cross_entropy(
 
     if head is None:
         return ops.cross_entropy(scaled(rows), target, **options)
-    if logits.labels is not None and reduction != "none":
-        rows, target = logits.labels.without_ignored(rows, target, ignore_index)
+    if logits.labels is not None:
+        logits.labels.have_loss = True
+        if reduction != "none":
+            rows, target = logits.labels.without_ignored(rows, target, ignore_index)
     bias: Any = head.bias
     if logits.steps and logits.steps[0][0] == "add":
         added = logits.steps[0][1].to(head.weight.dtype)

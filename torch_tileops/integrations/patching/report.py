@@ -17,13 +17,21 @@ class Report:
     """Why each was left alone."""
     kinds: dict[str, str] = field(default_factory=dict)
     """For each that was replaced, the kind of its replacement."""
+    sampling: dict[str, str] = field(default_factory=dict)
+    """For each that has a `generate`, the op "sample", or why that was left alone."""
 
     def __repr__(self) -> str:
         """A line for each kind and note, on which the same module of every layer is named once."""
         groups = collections.defaultdict(list)
-        for name, note in (*self.replaced.items(), *self.left.items()):
+        rows = [(self.kinds[name], name, op) for name, op in self.replaced.items()]
+        rows += [("left", name, reason) for name, reason in self.left.items()]
+        for name, note in self.sampling.items():
+            rows.append(
+                (note if note == "sample" else "left", f"{name}.generate".lstrip("."), note)
+            )
+        for kind, name, note in rows:
             shown = re.sub(r"(?<=\.)\d+(?=\.)", "*", name) or "the model"
-            groups[self.kinds.get(name, "left"), note].append(shown)
+            groups[kind, note].append(shown)
         lines = []
         for kind, note in sorted(groups, key=lambda group: (group[0] == "left", group[0])):
             distinct = list(dict.fromkeys(groups[kind, note]))

@@ -1,4 +1,4 @@
-"""Attention whose RoPE is one of ours. Its form is found by trying the function on a few numbers."""
+"""Attention whose RoPE is one of ours. Its form is found by trying it on a few numbers."""
 
 import ast
 import dis

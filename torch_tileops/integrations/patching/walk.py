@@ -8,8 +8,9 @@ from typing import Any
 
 from torch import nn
 
-from . import binding, layers, traced
+from . import binding, layers, own_loss, traced
 from .binding import KEEP_LOGITS, Replacement, Unfit
+from .handles import PROCESSORS
 from .report import Report
 
 TRANSFORMERS_MAJOR = "5"
@@ -39,7 +40,11 @@ def patch(model: nn.Module, keep_logits: bool, kinds: Collection[str]) -> Report
             binding.remove(module)
             vars(module).pop(KEEP_LOGITS, None)
             report.left[name] = str(reason)
-    if not report.replaced:
+    for name, module in model.named_modules():
+        binding.remove_sampling(module)
+        if "sample" in kinds and (note := _replace_sampling(module)):
+            report.sampling[name] = note
+    if not report.replaced and "sample" not in report.sampling.values():
         message = f"tileops.patch replaced nothing in this {type(model).__name__}.\n{report}"
         warnings.warn(message, stacklevel=3)
     return report
@@ -49,6 +54,7 @@ def unpatch(model: nn.Module) -> None:
     _check(model)
     for module in model.modules():
         binding.remove(module)
+        binding.remove_sampling(module)
 
 
 def _check(model: Any) -> None:
@@ -62,6 +68,26 @@ def _replace(module: nn.Module, replacement: Replacement, keep_logits: bool) -> 
     op = replacement.op(module)
     binding.install(module, replacement)
     return op
+
+
+def _replace_sampling(module: nn.Module) -> str | None:
+    """The op, or why `generate` is left alone. None for a module without it."""
+    if not hasattr(type(module), PROCESSORS) or _transformers_major() != TRANSFORMERS_MAJOR:
+        return None
+    from . import sampling
+
+    try:
+        binding.install_sampling(module, sampling.method_for(module))
+    except Unfit as reason:
+        return str(reason)
+    return "sample"
+
+
+def _transformers_major() -> str | None:
+    """None unless a model of Transformers has been loaded."""
+    if "transformers.modeling_utils" not in sys.modules:
+        return None
+    return str(sys.modules["transformers"].__version__).partition(".")[0]
 
 
 def _parts_of_adapters(model: nn.Module) -> set[nn.Module]:
@@ -84,14 +110,16 @@ def _replacement_for(module: nn.Module, tried: dict[Any, Any]) -> Replacement | 
     is_custom = inspect.isfunction(vars(owner)["forward"]) and not owner.__module__.startswith(
         "torch."
     )
-    if is_custom and "transformers.modeling_utils" in sys.modules:
-        version = sys.modules["transformers"].__version__
-        if version.partition(".")[0] == TRANSFORMERS_MAJOR:
+    if is_custom and (major := _transformers_major()):
+        if major == TRANSFORMERS_MAJOR:
             from . import library
 
             found = library.replacement_for(module)
         elif hasattr(cls, "loss_function"):
+            version = sys.modules["transformers"].__version__
             raise Unfit(f"transformers is {version}, and patch knows {TRANSFORMERS_MAJOR}.x")
+    if is_custom and not found and not owner.__module__.startswith("transformers."):
+        found = own_loss.replacement_for(module)
     if is_custom and not found:
         found = traced.replacement_for(module, tried)
     if not found and traced.is_named_norm(module) and next(module.children(), None) is None:
