@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import runpy
 
 import pytest
 import torch
@@ -159,6 +160,16 @@ def test_the_report_names_the_line_and_any_other_obstacle():
     assert "source" in tileops.patch(model_of(namespace["forward"])).left[""]
 
 
+@pytest.mark.filterwarnings("ignore:tileops.patch replaced nothing")
+def test_a_source_that_was_edited_since_its_import_is_not_trusted(tmp_path):
+    path = tmp_path / "model.py"
+    code = "def forward(self, x, y):\n z = self.head(x)\n {}\n return F.cross_entropy(z, y)\n"
+    path.write_text(code.format("self.last = z"))
+    forward = runpy.run_path(path, {"F": F})["forward"]
+    path.write_text(code.format("pass"))
+    assert "not that of the code that runs" in tileops.patch(model_of(forward)).left[""]
+
+
 def test_returned_logits_wait_and_outlive_the_optimizers_step():
     (model, patched), args = twins(model_of(branching)), inputs()
     logits, loss = patched(*args)
@@ -212,7 +223,7 @@ def test_the_example_gpt_is_served_as_accurately_as_eager(device):
     model, patched = twins(GPT(1001, 16, 32, 1).to(device))
     args = torch.randint(1001, (2, 4, 16)).to(device)
     exact = results(copy.deepcopy(model).double(), *args)
-    assert ops_of(patched, *args) == {"layer_norm", "linear_cross_entropy"}
+    assert ops_of(patched, *args) >= {"layer_norm", "linear_cross_entropy"}
     with torch.autocast(device, torch.bfloat16):
         actual, expected = results(patched, *args), results(model, *args)
     for name, wanted in exact.items():

@@ -41,8 +41,9 @@ def tree_of(function: Any) -> ast.FunctionDef:
     except (OSError, SyntaxError) as error:
         raise Unfit("the source of its forward cannot be read") from error
     tree = tree.body[0] if isinstance(tree, ast.If) else tree
-    if not isinstance(tree, ast.FunctionDef) or tree.name != code.co_name:
-        raise Unfit("the source of its forward cannot be read")
+    is_current = all(name in text for name in (code.co_name, *code.co_names))
+    if not (is_current and isinstance(tree, ast.FunctionDef)):
+        raise Unfit("the source of its forward is not that of the code that runs")
     return tree
 
 

@@ -107,9 +107,8 @@ def _replacement_for(module: nn.Module, tried: dict[Any, Any]) -> Replacement | 
     cls = type(module)
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     found = layers.REPLACEMENTS.get(owner)
-    is_custom = inspect.isfunction(vars(owner)["forward"]) and not owner.__module__.startswith(
-        "torch."
-    )
+    package = owner.__module__.partition(".")[0]
+    is_custom = inspect.isfunction(vars(owner)["forward"]) and package != "torch"
     if is_custom and (major := _transformers_major()):
         if major == TRANSFORMERS_MAJOR:
             from . import library
@@ -118,7 +117,7 @@ def _replacement_for(module: nn.Module, tried: dict[Any, Any]) -> Replacement | 
         elif hasattr(cls, "loss_function"):
             version = sys.modules["transformers"].__version__
             raise Unfit(f"transformers is {version}, and patch knows {TRANSFORMERS_MAJOR}.x")
-    if is_custom and not found and not owner.__module__.startswith("transformers."):
+    if is_custom and not found and package != "transformers":
         found = own_loss.replacement_for(module)
     if is_custom and not found:
         found = traced.replacement_for(module, tried)
