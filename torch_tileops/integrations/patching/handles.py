@@ -30,7 +30,8 @@ class Handle:
 
     def __init__(self, module: nn.Module) -> None:
         self.kind, self.state = type(module), vars(module)
-        self.reference = weakref.ref(module, functools.partial(_release, self.state))
+        release = functools.partial(_release, self.state, (*FORWARDS, PROCESSORS, *COPYING))
+        self.reference = weakref.ref(module, release)
 
     def module(self) -> Any:
         module = self.reference()
@@ -55,8 +56,9 @@ def bind(module: nn.Module, name: str, function: Callable[..., Any]) -> None:
     vars(module).update({key: MethodType(each, handle) for key, each in methods.items()})
 
 
-def _release(state: dict[str, Any], _: Any) -> None:
-    for name in (*FORWARDS, PROCESSORS, *COPYING):
+def _release(state: dict[str, Any], names: tuple[str, ...], _: Any) -> None:
+    """It reads no global, since it may run while the interpreter clears them."""
+    for name in names:
         state.pop(name, None)
 
 
