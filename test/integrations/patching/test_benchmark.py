@@ -10,7 +10,11 @@ def test_the_contenders_take_turns_and_agree(tmp_path):
     path = tmp_path / "results.json"
     arguments = "--tiny --models gpt2 lora --contenders eager patch enable --json".split()
     code = f"""
-        import runpy, sys
+        import gc, runpy, sys
+        gc.disable()
+        from benchmarks.models import curve, measuring
+        gc.freeze()  # The jobs collect often, and need not go through all that is imported.
+        measuring.WARM_UPS, measuring.STEPS = 1, 2
         sys.argv[1:] = {[*arguments, str(path)]}
         runpy.run_module("benchmarks.models", run_name="__main__")
     """

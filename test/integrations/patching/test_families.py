@@ -52,8 +52,9 @@ def test_the_loss_and_every_gradient_are_the_originals(family):
 
 @each_family
 def test_the_report_names_the_ops_that_run(family):
-    report = tileops.patch(tiny_model(family))
-    everywhere = {"linear_cross_entropy", "linear", "is_causal"}
+    model = tiny_model(family)
+    model.config._attn_implementation = "sdpa"  # Not every release has it as Gemma 2's default.
+    report, everywhere = tileops.patch(model), {"linear_cross_entropy", "linear", "is_causal"}
     assert set(report.replaced.values()) == expected_ops(family) | everywhere
     assert all("multiples of 8" in reason for reason in report.left.values())
 

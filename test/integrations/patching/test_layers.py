@@ -157,7 +157,7 @@ def test_bad_arguments_are_errors():
 def test_transformers_is_not_needed():
     run_python("""
         import sys, torch, torch_tileops as tileops
-        model = torch.nn.LayerNorm(4)
-        assert tileops.patch(model).replaced
+        from examples.train_gpt import GPT
+        assert tileops.patch(GPT(64, 4, 32, 1)).replaced[""] == "linear_cross_entropy"
         assert "transformers" not in sys.modules and "torch._dynamo" not in sys.modules
     """)

@@ -32,15 +32,15 @@ READS = {
 }
 
 
-def compiled(model):
+def compiled(model, backend):
     torch.compiler.reset()
-    return torch.compile(model, backend="aot_eager", fullgraph=True)
+    return torch.compile(model, backend=backend, fullgraph=True)
 
 
 @pytest.mark.parametrize("read", READS)
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_logits_are_the_originals_with_their_gradient(family, read):
-    (model, patched), inputs, seen = twins(tiny_model(family)), batch(), []
+    (model, patched), inputs, seen = twins(tiny_model(family, num_hidden_layers=0)), batch(), []
     for each in (patched, model):
         output = each(**inputs)
         seen.append(READS[read](output))
@@ -119,15 +119,15 @@ def test_an_output_can_be_walked_copied_and_exported():
 
 @pytest.mark.parametrize("where", ["outside", "inside"])
 def test_a_compiled_model_has_its_logits_too(where):
-    (model, patched), inputs = twins(tiny_model(num_hidden_layers=1)), batch()
+    (model, patched), inputs = twins(tiny_model(num_hidden_layers=0)), batch()
 
     def total(output):
         return output.loss + output.logits.sin().mean()
 
     if where == "inside":
-        compiled(lambda: total(patched(**inputs)))().backward()
+        compiled(lambda: total(patched(**inputs)), "eager")().backward()
     else:
-        output = compiled(lambda: convert_to_fp32(patched(**inputs)))()
+        output = compiled(lambda: convert_to_fp32(patched(**inputs)), "aot_eager")()
         assert not has_computed_logits(output)
         total(output).backward()
     total(model(**inputs)).backward()

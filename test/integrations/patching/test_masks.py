@@ -20,7 +20,7 @@ each_family = pytest.mark.parametrize("family", FAMILIES)
 def test_a_mask_that_is_more_than_is_causal_stays(family, case):
     attention = "eager" if case == "eager attention" else None
     tokens, logits = batch()["input_ids"], []
-    for model in twins(tiny_model(family, attn_implementation=attention)):
+    for model in twins(tiny_model(family, attn_implementation=attention), include=["mask", "loss"]):
         arguments = {
             "not causal": {"is_causal": False},
             "padded": {"attention_mask": (torch.arange(12) > 2).expand(2, 12)},

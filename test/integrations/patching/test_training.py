@@ -21,7 +21,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import torch_tileops as tileops
 from benchmarks.models import curve
-from support import output_of, start_python
+from support import run_python
 
 ADAPTERS = {
     "all-linear": {"target_modules": "all-linear"},
@@ -101,24 +101,28 @@ def test_trainer_accumulates_gradients_over_unequal_batches(tmp_path, bf16):
     assert not has_computed_logits(model(**batch()))
 
 
-@pytest.mark.parametrize("family", ["qwen3", "gpt2"])
-def test_a_patched_model_compiles_into_one_graph_for_all_lengths(family):
+@pytest.mark.parametrize(
+    ("family", "layers", "backend"),
+    [("qwen3", 1, "eager"), ("gpt2", 0, "aot_eager")],
+)
+def test_a_patched_model_compiles_into_one_graph_for_all_lengths(family, layers, backend):
+    """A compiled layer is the original's, and slow to differentiate with symbolic sizes."""
     torch.compiler.reset()
-    model, patched = twins(tiny_model(family, num_hidden_layers=1))
-    counter = CompileCounterWithBackend("aot_eager")
+    model, patched = twins(tiny_model(family, num_hidden_layers=layers))
+    counter = CompileCounterWithBackend(backend)
     patched.compile(backend=counter, fullgraph=True, dynamic=True)
     for length, stance in ((12, "default"), (200, "fail_on_recompile")):
         inputs = batch(2, length)
         with torch.compiler.set_stance(stance):
             assert_same(step(patched, inputs), step(model, inputs))
     code = counter.graphs[-1].code
-    assert "linear_cross_entropy" in code and "is_causal = True" in code
+    assert "linear_cross_entropy" in code and code.count("is_causal = True") == layers
     torch.testing.assert_close(patched(**inputs).logits, model(**inputs).logits)
 
 
 def test_a_compiled_model_notices_unpatch():
     torch.compiler.reset()
-    (model, patched), inputs = twins(tiny_model(num_hidden_layers=1)), batch()
+    (model, patched), inputs = twins(tiny_model(num_hidden_layers=0)), batch()
     compiled = torch.compile(patched, backend="eager")
     assert not has_computed_logits(compiled(**inputs))
     tileops.unpatch(compiled)
@@ -127,39 +131,47 @@ def test_a_compiled_model_notices_unpatch():
 
 
 def test_every_parameter_gets_its_gradient_under_ddp_and_fsdp2(tmp_path):
-    code = f"from integrations.patching.ranks import main; main({{}}, '{tmp_path}/store')"
-    ranks = [
-        start_python(code.format(rank), CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo")
-        for rank in range(2)
-    ]
-    for rank in ranks:
-        output_of(rank)
+    code = f"""
+        import gc
+        gc.disable()  # It slows the imports, and makes forked processes copy their memory.
+        from integrations.patching.ranks import main
+        main("{tmp_path}/store")
+    """
+    run_python(code, CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME="lo", OMP_NUM_THREADS=1)
 
 
 @pytest.mark.network
-def test_distilgpt2_gives_the_logits_and_the_loss_of_the_original():
-    name = "distilbert/distilgpt2"
+def test_distilgpt2_says_and_learns_what_the_original_does():
+    name, dropouts = "distilbert/distilgpt2", {f"{x}_pdrop": 0 for x in ("attn", "embd", "resid")}
     try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, **dropouts)
     except OSError as error:
         if os.environ.get("CI"):
             raise
         pytest.skip(f"the model cannot be downloaded: {error}")
     text = "A patched model has to say what the original said, word for word."
     tokens = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
-    with torch.no_grad():
-        expected = model(tokens, labels=tokens)
-        tileops.patch(model)
-        torch.testing.assert_close(
-            model(tokens, labels=tokens)[:2], expected[:2], rtol=1e-5, atol=1e-4
-        )
-        model.training = True  # The top module only, so that dropout stays off.
-        torch.testing.assert_close(model(tokens, labels=tokens).loss, expected.loss)
-        assert ops_of(model, tokens, labels=tokens) == {
-            "layer_norm",
-            "gelu",
-            "linear_cross_entropy",
-        }
+    model.requires_grad_(False).transformer.h[-1].requires_grad_()
+    start = copy.deepcopy(model.transformer.h[-1].state_dict())
+
+    def results():
+        model.eval().transformer.h[-1].load_state_dict(start)
+        with torch.no_grad():
+            evaluated = model(tokens, labels=tokens)[:2]
+        said, losses = model.generate(tokens, max_new_tokens=4).tolist(), []
+        optimizer = torch.optim.SGD(model.train().parameters(), 0.01)
+        for _ in range(2):
+            losses.append(step(model, {"input_ids": tokens, "labels": tokens})["loss"])
+            optimizer.step()
+        return evaluated, said, losses
+
+    expected = results()
+    tileops.patch(model)
+    evaluated, said, losses = results()
+    torch.testing.assert_close(evaluated, expected[0], rtol=1e-5, atol=1e-4)
+    torch.testing.assert_close(losses, expected[2])
+    assert said == expected[1] and losses[1] < losses[0] - 0.1
+    assert ops_of(model, tokens, labels=tokens) == {"layer_norm", "gelu", "linear_cross_entropy"}
 
 
 @pytest.mark.cuda

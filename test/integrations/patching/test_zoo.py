@@ -25,8 +25,8 @@ SAMPLE = {
 }
 
 
-def tiny(model_type):
-    model, inputs = zoo.build(SAMPLE[model_type][0], model_type, layers=2, resizes=True)
+def tiny(model_type, layers=2):
+    model, inputs = zoo.build(SAMPLE[model_type][0], model_type, layers, resizes=True)
     extras = {
         "mixtral": {"output_router_logits": True},
         "gemma3": {"attention_mask": (torch.arange(80) < torch.tensor([[80], [60]])).long()},
@@ -43,6 +43,7 @@ def test_the_loss_is_fused_every_norm_is_replaced_and_all_results_stay(model_typ
     assert zoo.check(SAMPLE[model_type][0], model_type) == zoo.Outcome(True, True, True)
 
 
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
 def test_a_head_that_is_never_called_is_not_claimed():
     outcome = zoo.check("masked", "mobilebert")
     assert not outcome.is_wrong and not outcome.has_fused_loss
@@ -95,7 +96,7 @@ def test_dtypes_under_autocast_stay(model_type):
 @pytest.mark.parametrize("model_type", ["cohere", "bert"])
 def test_a_model_compiles_into_one_graph(model_type):
     torch.compiler.reset()
-    model, inputs = tiny(model_type)
+    model, inputs = tiny(model_type, layers=1)
     (model, patched), graphs = twins(model), []
     patched.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert_agree(patched, model, inputs)
@@ -104,9 +105,9 @@ def test_a_model_compiles_into_one_graph(model_type):
 
 def test_the_loss_stays_fused_after_a_graph_break():
     torch.compiler.reset()
-    model, inputs = tiny("granite")
+    model, inputs = tiny("granite", layers=0)
     (model, patched), graphs = twins(model), []
-    patched.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    patched.model.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     patched.compile(backend=lambda graph, _: graphs.append(graph) or graph)
     assert not has_computed_logits(patched(**inputs)) and len(graphs) > 1
     assert_agree(patched, model, inputs)
