@@ -18,14 +18,15 @@ SAMPLE = {
     "olmo": ("causal", "a norm without parameters"),
     "qwen3_next": ("causal", "a gated norm"),
     "bert": ("masked", "a head three modules deep"),
+    "distilbert": ("masked", "a loss that is a module of its own"),
     "bart": ("masked", "a bias after the head"),
     "gemma3": ("image-text", "logits that are sliced"),
     "llava": ("image-text", "a vision tower"),
 }
 
 
-def tiny(model_type):
-    model, inputs = zoo.build(SAMPLE[model_type][0], model_type, layers=2, resizes=True)
+def tiny(model_type, layers=2):
+    model, inputs = zoo.build(SAMPLE[model_type][0], model_type, layers, resizes=True)
     extras = {
         "mixtral": {"output_router_logits": True},
         "gemma3": {"attention_mask": (torch.arange(80) < torch.tensor([[80], [60]])).long()},
@@ -40,6 +41,24 @@ def assert_agree(patched, model, inputs):
 @pytest.mark.parametrize("model_type", SAMPLE)
 def test_the_loss_is_fused_every_norm_is_replaced_and_all_results_stay(model_type):
     assert zoo.check(SAMPLE[model_type][0], model_type) == zoo.Outcome(True, True, True)
+
+
+@pytest.mark.filterwarnings("ignore:Initializing zero-element")
+def test_a_head_that_is_never_called_is_not_claimed():
+    outcome = zoo.check("masked", "mobilebert")
+    assert not outcome.is_wrong and not outcome.has_fused_loss
+    assert (
+        "does not call its head"
+        in tileops.patch(zoo.build("masked", "mobilebert", 2, True)[0]).left[""]
+    )
+
+
+def test_a_loss_that_stays_pytorchs_is_not_claimed():
+    model, inputs = tiny("bert")
+    assert "PyTorch's" in tileops.patch(model, keep_logits=True).left[""]
+    model.cls.predictions.decoder.register_forward_hook(lambda *_: None)
+    assert tileops.patch(model).replaced[""].startswith("PyTorch's loss")
+    assert ops_of(model, **inputs) == {"layer_norm"}
 
 
 def test_an_image_classifier_has_its_norms_replaced():
@@ -77,7 +96,7 @@ def test_dtypes_under_autocast_stay(model_type):
 @pytest.mark.parametrize("model_type", ["cohere", "bert"])
 def test_a_model_compiles_into_one_graph(model_type):
     torch.compiler.reset()
-    model, inputs = tiny(model_type)
+    model, inputs = tiny(model_type, layers=1)
     (model, patched), graphs = twins(model), []
     patched.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert_agree(patched, model, inputs)
@@ -86,9 +105,9 @@ def test_a_model_compiles_into_one_graph(model_type):
 
 def test_the_loss_stays_fused_after_a_graph_break():
     torch.compiler.reset()
-    model, inputs = tiny("granite")
+    model, inputs = tiny("granite", layers=0)
     (model, patched), graphs = twins(model), []
-    patched.model.norm.register_forward_hook(lambda *_: torch._dynamo.graph_break())
+    patched.model.register_forward_hook(lambda *_: torch._dynamo.graph_break())
     patched.compile(backend=lambda graph, _: graphs.append(graph) or graph)
     assert not has_computed_logits(patched(**inputs)) and len(graphs) > 1
     assert_agree(patched, model, inputs)
@@ -119,7 +138,8 @@ def test_kinds_can_be_included_and_excluded():
     assert ops_of(patched, **inputs) == {"rms_norm"}
     report = tileops.patch(patched, exclude=["norm", "loss"])
     assert ops_of(patched, **inputs) == {"rope", "swiglu"}
-    assert [line.split()[0] for line in str(report).splitlines()] == ["activation", "rope", "left"]
+    kinds = [line.split()[0] for line in str(report).splitlines()]
+    assert kinds == ["activation", "mask", "rope", "sample", "left"]
     assert_same(step(patched, inputs), step(model, inputs))
     with pytest.raises(ValueError, match=r"norm, activation.* but got 'mlp'"):
         tileops.patch(patched, include=["mlp"])

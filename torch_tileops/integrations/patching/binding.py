@@ -25,6 +25,9 @@ Name = tuple[Any, str]
 PATCHED = "_tileops_patched"
 KEEP_LOGITS = "_tileops_keep_logits"
 SHIPPERS = ("torch", "transformers", "kernels")
+_SWITCHES: dict[int, tuple[Any, ...]] = {}
+"""What each of our `forward`s chooses between. From the closure of a method in an instance,
+Dynamo 2.11 would take these without guards, and misread the classes among them."""
 
 
 class Replacement(NamedTuple):
@@ -51,7 +54,7 @@ def install(module: nn.Module, replacement: Replacement) -> None:
     state, slot, original = vars(module), _slot(module), type(module).forward
     if replacement.bypasses and not _is_its_own(type(module)):
         raise Unfit("other code has replaced or wrapped its class's forward")
-    bypassed = _as_shipped((owner or type(module), name) for owner, name in replacement.bypasses)
+    bypassed = as_shipped((owner or type(module), name) for owner, name in replacement.bypasses)
     if not _is_wrapped(module, slot):
         handles.bind(module, slot, _switching(original, replacement, bypassed))
     elif PATCHED not in state:
@@ -66,7 +69,7 @@ def _is_its_own(cls: Any) -> bool:
     return is_as_shipped(cls.forward) or (is_bare and source == owner.__module__)
 
 
-def _as_shipped(names: Iterable[Name]) -> tuple[tuple[Any, str, Any], ...]:
+def as_shipped(names: Iterable[Name]) -> tuple[tuple[Any, str, Any], ...]:
     """Each of the names that exists, with its value."""
     found = tuple((owner, n, getattr(owner, n)) for owner, n in names if hasattr(owner, n))
     for _, name, function in found:
@@ -89,6 +92,19 @@ def remove(module: nn.Module) -> None:
         state.pop(slot, None)
     else:
         state[slot] = MethodType(type(module).forward, module)
+
+
+def install_sampling(module: nn.Module, function: Forward) -> None:
+    if handles.PROCESSORS in vars(module):
+        raise Unfit(f"other code has replaced its {handles.PROCESSORS}")
+    handles.bind(module, handles.PROCESSORS, function)
+
+
+def remove_sampling(module: nn.Module) -> None:
+    if handles.PROCESSORS in handles.bound_to(module):
+        copying = () if vars(module).get(PATCHED) else handles.COPYING
+        for name in (handles.PROCESSORS, *copying):
+            vars(module).pop(name, None)
 
 
 def is_watched(module: nn.Module) -> bool:
@@ -128,11 +144,14 @@ def is_as_shipped(function: Any) -> bool:
 
 @functools.cache
 def _switching(original: Forward, replacement: Replacement, bypassed: tuple[Any, ...]) -> Forward:
-    faster, when_compiled = replacement.forward, replacement.when_compiled
+    switch = original, replacement.forward, replacement.when_compiled, bypassed
+    key = id(switch)
+    _SWITCHES[key] = switch
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         if type(self) is Handle:
             self = self.module()
+        original, faster, when_compiled, bypassed = _SWITCHES[key]
         current = type(self).forward  # Other tools swap a module's class, or its forward.
         if current is original and getattr(self, PATCHED, False):
             if when_compiled or not is_dynamo_compiling():
