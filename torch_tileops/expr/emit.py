@@ -91,8 +91,13 @@ def _convert(x: Value, dtype: torch.dtype) -> Value:
     return register(dtype)(x)
 
 
-def apply(formula: Formula, value: int, args: Sequence[Elements]) -> Elements:
-    """The value of a node that works element by element."""
+def apply(
+    formula: Formula, value: int, args: Sequence[Elements], is_brief: bool = False
+) -> Elements:
+    """The value of a node that works element by element.
+
+    If `is_brief`, a 16-bit result may take a shorter formula than eager's.
+    """
     node, kind = formula.expression.node(value), formula.types[value]
     if node.op == "constant":
         result = Elements(formula, kind, [register(NUMBER_DTYPES[type(node.number)])(node.number)])
@@ -112,6 +117,8 @@ def apply(formula: Formula, value: int, args: Sequence[Elements]) -> Elements:
     if node.op == "div" and args[0].on_host:  # Eager rounds a scalar dividend, but no divisor.
         columns[0] = args[0].operand(kind.operand_dtype, True)
     function = _instruction(node, kind.operand_dtype, args[-1].constant)
+    if is_brief and kind.dtype in HALVES:
+        function = instructions.BRIEF.get(node.op, function)
     is_float = kind.operand_dtype.is_floating_point
     if node.op in ("div", "div_trunc") and is_float and args[1].on_host and not kind.on_host:
         # Eager multiplies by the reciprocal of a scalar, which for "div" it takes in f64.

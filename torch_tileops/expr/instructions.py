@@ -172,3 +172,32 @@ def gelu_tanh_backward(grad: Value, x: Value) -> Value:
     t = tanh(GELU_SCALE * (x + GELU_CUBIC * (x * x * x)))
     slope = GELU_SCALE * (1 + 3 * GELU_CUBIC * (x * x))
     return multiply(grad, 0.5 * (1 + t) + 0.5 * x * (1 - t * t) * slope)
+
+
+def _logistic(scaled: Value) -> Value:
+    """The sigmoid of what was multiplied by `-LOG2_E`."""
+    return arithmetic.fast_reciprocal(1 + arithmetic.fast_exp2(scaled))
+
+
+def _gelu_share(x: Value) -> Value:
+    """`(1 + tanh(u)) / 2` is the sigmoid of `2 * u`."""
+    scale = -2 * LOG2_E * GELU_SCALE
+    return _logistic(x * (scale + scale * GELU_CUBIC * (x * x)))
+
+
+def _gated_backward(grad: Value, x: Value, share: Value, slope: Value | float) -> Value:
+    """Of `x * share`, where `share` is the sigmoid of something with that slope."""
+    return multiply(grad * share, 1 + x * (1 - share) * slope)
+
+
+BRIEF: dict[str, Callable[..., Value]] = {
+    "sigmoid": lambda x: _logistic(x * -LOG2_E),
+    "silu": lambda x: multiply(x, _logistic(x * -LOG2_E)),
+    "silu_backward": lambda grad, x: _gated_backward(grad, x, _logistic(x * -LOG2_E), 1.0),
+    "gelu_tanh": lambda x: multiply(x, _gelu_share(x)),
+    "gelu_tanh_backward": lambda grad, x: _gated_backward(
+        grad, x, _gelu_share(x), 2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * (x * x)
+    ),
+    "div": arithmetic.full_range_divide,
+}
+"""The same functions in a few instructions and with no branch, good to some roundings of f32."""

@@ -14,24 +14,18 @@ from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..primitives.wmma import SIDE, Fragment
 from ..runtime.compiler import Program
-from . import items, wmma_streams
-from .params import (
-    Config,
-    Lines,
-    Sink,
-    WmmaParams,
-    wmma_pitch,
-    wmma_warps,
-)
+from . import scheduler, wmma_streams
+from .epilogue import Cell, finish_cells, sink_types
+from .params import Lines, Sink, WmmaConfig, WmmaParams
 
 SLAB_PADDING = 8
 """After each row of f32 sums, which lanes store two at a time: it keeps four rows apart."""
 CELLS_IN_FLIGHT = 8
-"""Results whose addends a lane loads before it stores the first."""
+"""Results whose operands a lane loads before it stores the first."""
 
 
 class Setup(NamedTuple):
-    config: Config
+    config: WmmaConfig
     arch: int
 
 
@@ -42,20 +36,17 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
     Tiles are copied `stages - 1` steps ahead of their use, and fragments are loaded one ahead.
     """
     config = setup.config
-    depth, slices, stages = config.tile[2], config.tile[2] // SIDE, config.stages
+    depth, slices, stages = config.tile.depth, config.tile.depth // SIDE, config.stages
     smem = cutlass.memory.SmemAllocator()
     ring = smem.allocate_array(
         ELEMENT_TYPES[config.dtype],
-        stages * wmma_streams.stage_elements(config),
+        stages * config.stage_elements,
         byte_alignment=128,
     )
-    item = items.locate(p.work, cute.arch.block_idx()[0], config)
-    streams = [
-        wmma_streams.stream_of(config, 0, p.a, item.batch, item.row, p.sink.m, ring),
-        wmma_streams.stream_of(config, 1, p.b, item.batch, item.column, p.sink.n, ring),
-    ]
+    item = scheduler.locate(p.work, cute.arch.block_idx()[0], config.tile)
+    streams = _streams(config, p, item, ring)
     warp = cute.arch.warp_idx()
-    down, across = divide_unsigned(warp, wmma_warps(config)[1])
+    down, across = divide_unsigned(warp, config.warps[1])
     corner = (down * _warp_extent(config, 0), across * _warp_extent(config, 1))
 
     follow_previous_kernel(setup.arch)
@@ -82,42 +73,49 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
     async_copy.wait_for_vectors(0)
     cute.arch.sync_threads()
     slab = cute.recast_ptr(ring, dtype=Float32) + warp * SIDE * _slab_pitch(config)
-    row, column = item.row + corner[0], item.column + corner[1]
-    count = _warp_extent(config, 1) // SIDE
+    row, column, count = item.row + corner[0], item.column + corner[1], len(fragments[1])
     for i in cutlass.range_constexpr(len(sums) // count):
         strip = sums[i * count : (i + 1) * count]
         _store_strip(config, p.sink, slab, strip, item.plane, row + i * SIDE, column)
 
 
-def _warp_extent(config: Config, operand: int) -> int:
-    return config.tile[operand] // wmma_warps(config)[operand]
+def _streams(config: WmmaConfig, p: WmmaParams, item: scheduler.Item, ring: Any) -> list[Any]:
+    spans = (item.row, p.sink.m), (item.column, p.sink.n)
+    return [
+        wmma_streams.stream_of(config, i, p.operands[i], item.batch, *spans[operand], ring)
+        for i, operand in enumerate(config.operands)
+    ]
 
 
-def _slab_pitch(config: Config) -> int:
-    return _warp_extent(config, 1) + SLAB_PADDING
+def _warp_extent(config: WmmaConfig, operand: int) -> int:
+    return config.tile[operand] // config.warps[operand]
 
 
-def _layouts(config: Config) -> tuple[str, str]:
+def _slab_pitch(config: WmmaConfig) -> int:
+    return config.epilogue.products * _warp_extent(config, 1) + SLAB_PADDING
+
+
+def _layouts(config: WmmaConfig) -> tuple[str, str]:
     return "row" if config.k_major[0] else "col", "col" if config.k_major[1] else "row"
 
 
 def _load_fragments(
-    config: Config, ring: Any, corner: tuple[Value, Value], stage: Value, index: int
+    config: WmmaConfig, ring: Any, corner: tuple[Value, Value], stage: Value, index: int
 ) -> list[list[Fragment]]:
-    """A warp's fragments of A and of B, for the `index`-th 16 steps of K in a stage."""
-    both = []
-    for operand, load in enumerate((wmma.load_a, wmma.load_b)):
-        pitch = wmma_pitch(config, operand)
+    """A warp's fragments of A and of each B, for the `index`-th 16 steps of K in a stage."""
+    both: list[list[Fragment]] = [[], []]
+    for position, operand in enumerate(config.operands):
+        load, pitch = (wmma.load_a, wmma.load_b)[operand], config.pitch(operand)
         row_stride, k_stride = (pitch, 1) if config.k_major[operand] else (1, pitch)
-        first = ring + (stage * wmma_streams.stage_elements(config) + corner[operand] * row_stride)
-        first += operand * wmma_streams.tile_elements(config, 0) + index * SIDE * k_stride
+        first = ring + (stage * config.stage_elements + corner[operand] * row_stride)
+        first += config.start(position) + index * SIDE * k_stride
         rows, layout = range(0, _warp_extent(config, operand), SIDE), _layouts(config)[operand]
-        both.append([load(first + row * row_stride, pitch, layout) for row in rows])
+        both[operand] += [load(first + row * row_stride, pitch, layout) for row in rows]
     return both
 
 
 def _multiply(
-    config: Config, fragments: list[list[Fragment]], sums: list[Fragment]
+    config: WmmaConfig, fragments: list[list[Fragment]], sums: list[Fragment]
 ) -> list[Fragment]:
     pairs = [(a, b) for a in fragments[0] for b in fragments[1]]
     options = (*_layouts(config), ELEMENT_TYPES[config.dtype])
@@ -141,17 +139,23 @@ def _store_strip(
     cute.arch.sync_warp()
     filled = cutlass.min(sink.m - row, SIDE) * width
     for start in range(cute.arch.lane_idx(), filled, CELLS_IN_FLIGHT * WARP):
-        cells, sums = [], []
-        for i in cutlass.range_constexpr(CELLS_IN_FLIGHT):
-            down, across = divide_unsigned(start + i * WARP, width)
-            inside = (row + down < sink.m) & (column + across < sink.n)
-            cells.append(items.Cell(row + down, column + across, inside))
-            sums.append(slab[down * pitch + across])
-        items.emit(sink, config.epilogue, plane, cells, sums)
+        _finish(config, sink, slab, start, plane, row, column)
     cute.arch.sync_warp()
 
 
-def program(config: Config, arch: int) -> Program:
-    a, b = (Lines(Int64(0), Int64(0), Int64(0), Int64(0), Int32(0)) for _ in range(2))
-    params = WmmaParams(a, b, items.work_types(), items.sink_types())
-    return Program(wmma_kernel, params, Setup(config, arch), math.prod(wmma_warps(config)) * WARP)
+def _finish(
+    config: WmmaConfig, sink: Sink, slab: Any, start: Value, plane: Value, row: Value, column: Value
+) -> None:
+    width, pitch = _warp_extent(config, 1), _slab_pitch(config)
+    places = [divide_unsigned(start + i * WARP, width) for i in range(CELLS_IN_FLIGHT)]
+    line, rows, columns = Int64(plane) * sink.m + row, sink.m - row, sink.n - column
+    cells = [Cell(line + i, column + j, (i < rows) & (j < columns)) for i, j in places]
+    products = range(config.epilogue.products)
+    sums = [[slab[i * pitch + product * width + j] for i, j in places] for product in products]
+    finish_cells(config.epilogue, sink, cells, sums)
+
+
+def program(config: WmmaConfig, arch: int) -> Program:
+    lines = [Lines(Int64(0), Int64(0), Int64(0), Int64(0), Int32(0)) for _ in config.operands]
+    params = WmmaParams(tuple(lines), scheduler.work_types(), sink_types(config.epilogue))
+    return Program(wmma_kernel, params, Setup(config, arch), math.prod(config.warps) * WARP)

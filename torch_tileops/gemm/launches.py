@@ -1,177 +1,157 @@
 """Turns a product and its tiling into launches: the multiplication, and a merge of its splits."""
 
 import math
-import struct
 
 import torch
 
 from ..primitives.hardware import WARP
 from ..runtime.geometry import Gpu
-from ..runtime.plan import (
-    KernelSpec,
-    Launch,
-    PlanBuilder,
-    Reference,
-    TensorMap,
-    ceil_div,
-)
+from ..runtime.plan import KernelSpec, Launch, PlanBuilder, TensorMap, ceil_div
+from . import formulas
+from .accesses import epilogue_of
 from .params import (
-    BOX,
-    ITEMSIZE,
+    BOXES,
+    HALF_BYTES,
+    LINE_BYTES,
     MAX_STAGES,
     MERGE_COLUMNS,
     MERGE_LOADS,
     MERGE_THREADS,
     VECTOR,
+    VECTORS,
     WARP_ROWS,
-    Config,
-    Epilogue,
     Lines,
     MergeParams,
     Ring,
     Sink,
+    Tiling,
+    View,
+    WgmmaConfig,
     WgmmaParams,
+    WmmaConfig,
     WmmaParams,
     Work,
-    ring_offset,
-    wgmma_threads,
-    wmma_warps,
 )
-from .problem import Matrix, Problem, round_up
-from .tiling import Tiling
+from .problem import Matrix, Problem, Site, round_up
 
-ONE = struct.unpack("q", struct.pack("d", 1))[0]
-"""As a `Float64` parameter."""
-LINE_BYTES = BOX * ITEMSIZE
-BAND = 16
-"""Tile rows. A wave of large tiles then covers a square, and 8 measured up to 1% slower."""
+BAND = 2048
+"""Rows. A wave of large tiles then covers a square, and half as many measured up to 1% slower."""
 MIN_STAGES, MIN_BYTES_IN_FLIGHT = 4, 64 * 1024
 """A ring that reaches both in half of shared memory stops there, so the next kernel can start."""
 CTA_RESERVE = 512
 """A multiprocessor has 1 KiB more than one CTA may use, and reserves as much for each CTA."""
 MAX_MERGE_SHIFT = 4
 """With 16 lanes on the splits, a warp still reads whole 32-byte sectors."""
+USES_BOXES = True
 
 
-def multiply(
-    gpu: Gpu, problem: Problem, route: str, tiles: Tiling, result: Reference, builder: PlanBuilder
-) -> list[Launch]:
-    name, work = f"{problem.name}_{route}", _work(problem, route, tiles)
-    sink, epilogue = _sink(problem, result)
-    merges = []
+def multiply(gpu: Gpu, p: Problem, route: str, tiles: Tiling, builder: PlanBuilder) -> list[Launch]:
+    name, work, merges = f"{p.name}_{route}", _work(p, route, tiles), []
     if work.splits > 1:
-        pitch = round_up(problem.n, MERGE_COLUMNS)
-        parts = builder.scratch(4 * problem.batch * work.splits * problem.m * pitch)
-        merges.append(_merge(name, problem, parts, work.splits, sink, epilogue))
-        sink = Sink(parts, problem.m, problem.n, pitch, 0, 0, 0, ONE, ONE)
-        epilogue = Epilogue(torch.float32)
+        pitch = round_up(p.n, MERGE_COLUMNS)
+        size = 4 * p.batch * work.splits * p.m * pitch
+        parts = tuple([Site(builder.scratch(size), 0, torch.float32, pitch) for _ in p.bs])
+        merges.append(_merge(name, p, parts, work.splits))
+        formula = formulas.rounded(torch.float32, len(parts))
+        p = p._replace(formula=formula, operands=(), results=parts)
     if route == "wmma":
-        return [_wmma(name, problem, tiles, work, sink, epilogue), *merges]
-    return [_wgmma(name, gpu, problem, tiles, work, sink, epilogue), *merges]
+        return [_wmma(name, p, tiles, work), *merges]
+    return [_wgmma(name, gpu, p, tiles, work), *merges]
 
 
 def _work(p: Problem, route: str, tiles: Tiling) -> Work:
     rows, _, depth = tiles.tile
-    tiles_m, tiles_n = ceil_div(p.m, rows), ceil_div(p.n, tiles.width)
+    tiles_m, tiles_n = tiles.clusters(p.m, p.n)
     length = round_up(ceil_div(p.k, tiles.splits), depth)
     splits = ceil_div(p.k, length) if p.k else 1
-    last = p.m, p.n
+    last = round_up(p.m, VECTOR), round_up(p.n, VECTOR)
     # TMA is slower to fill lines past an edge than to load them, so ragged tiles move
     # back. What they share is stored twice, with the same bits, which an in-place sum cannot bear.
-    if route != "wmma" and (p.out is None or p.addend is None):
+    if route != "wmma" and not p.is_in_place:
         last = (
             round_up(max(p.m - rows, 0), 1 if p.a.k_major else VECTOR),
             round_up(max(p.n - tiles.width, 0), 2 if p.b.k_major else VECTOR),
         )
-    items, band = p.batch * splits * tiles_m * tiles_n, min(BAND, tiles_m)
-    return Work(items, tiles_m, tiles_n, band, tiles.width, *last, splits, length, p.k)
+    items = p.batch * splits * tiles_m * tiles_n
+    band = min(BAND // max(rows, 128) >> tiles.pairs[0], tiles_m)
+    return Work(items, tiles_m, tiles_n, tiles.pairs, band, tiles.width, *last, splits, length, p.k)
 
 
-def _sink(problem: Problem, result: Reference) -> tuple[Sink, Epilogue]:
-    plane, addend = (result, problem.m, problem.n, problem.pitch), problem.addend
-    if addend is None:
-        return Sink(*plane, 0, 0, 0, ONE, ONE), Epilogue(problem.out_dtype)
-    c, row_stride, column_stride, alpha, beta = addend
-    factors = [ONE if factor is None else factor.as_float64 for factor in (alpha, beta)]
-    if problem.k == 0:
-        factors[0] = 0  # Eager ignores alpha here, even an infinite one.
-    is_even = (c.misalignment // c.dtype.itemsize | row_stride | problem.n) % 2 == 0
-    access = "bias" if row_stride == 0 else "pairs" if is_even and column_stride == 1 else "scalar"
-    sink = Sink(*plane, c.address, row_stride, column_stride, *factors)
-    return sink, Epilogue(problem.out_dtype, c.dtype, access)
+def _sink(p: Problem) -> Sink:
+    def view(x: Site) -> View:
+        return View(x.address, x.row_stride * x.dtype.itemsize, x.column_stride * x.dtype.itemsize)
+
+    operands = tuple([view(x) if isinstance(x, Site) else x for x in p.operands])
+    return Sink(p.m, p.n, operands, tuple(map(view, p.results)))
 
 
-def _merge(
-    name: str, problem: Problem, parts: Reference, splits: int, sink: Sink, epilogue: Epilogue
-) -> Launch:
-    rows = problem.batch * problem.m
+def _merge(name: str, p: Problem, parts: tuple[Site, ...], splits: int) -> Launch:
+    rows = p.batch * p.m
     shift = min(((splits - 1) // MERGE_LOADS).bit_length(), MAX_MERGE_SHIFT)
-    grid = ceil_div(rows * ceil_div(problem.n, MERGE_COLUMNS) << shift, MERGE_THREADS)
-    config = Epilogue(epilogue.out, epilogue.addend)
-    spec = KernelSpec(f"{name}_merge", f"{__package__}.kernel_merge", config)
-    return Launch(spec, grid, MERGE_THREADS, MergeParams(parts, splits, rows, shift, sink))
+    grid = ceil_div(rows * ceil_div(p.n, MERGE_COLUMNS) << shift, MERGE_THREADS)
+    spec = KernelSpec(f"{name}_merge", f"{__package__}.kernel_merge", epilogue_of(p).singly())
+    params = MergeParams(tuple([part.address for part in parts]), splits, rows, shift, _sink(p))
+    return Launch(spec, grid, MERGE_THREADS, params)
 
 
-def _wmma(
-    name: str, problem: Problem, tiles: Tiling, work: Work, sink: Sink, epilogue: Epilogue
-) -> Launch:
-    k_major, epilogue = (problem.a.k_major, problem.b.k_major), Epilogue(*epilogue[:2])
-    variant = "aligned" if problem.is_aligned else "shifted"
-    config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant, tiles.stages)
-    a, b = [
+def _wmma(name: str, p: Problem, tiles: Tiling, work: Work) -> Launch:
+    k_major, epilogue = (p.a.k_major, p.b.k_major), epilogue_of(p).singly()
+    config = WmmaConfig(p.dtype, k_major, tiles.tile, epilogue, not p.is_aligned, tiles.stages)
+    operands = [
         Lines(x.address, x.end, x.batch_stride, x.line_stride, int(not x.is_aligned))
-        for x in (problem.a, problem.b)
+        for x in (p.a, *p.bs)
     ]
-    down, across = wmma_warps(config)
     spec = KernelSpec(name, f"{__package__}.kernel_wmma", config)
-    return Launch(spec, work.items, WARP * down * across, WmmaParams(a, b, work, sink))
+    params = WmmaParams(tuple(operands), work, _sink(p))
+    return Launch(spec, work.items, WARP * math.prod(config.warps), params)
 
 
-def _wgmma(
-    name: str, gpu: Gpu, problem: Problem, tiles: Tiling, work: Work, sink: Sink, epilogue: Epilogue
-) -> Launch:
-    a, b, (rows, columns, depth) = problem.a, problem.b, tiles.tile
-    start = problem.out.misalignment // epilogue.out.itemsize if problem.out else 0
-    alignment = math.gcd(start, sink.pitch, sink.n)
-    if epilogue.out == torch.float32:
-        variant = "pairs" if work.splits > 1 or alignment % 2 == 0 else "scalar"
-    else:
-        is_whole = tiles.width == columns and columns % BOX == 0
-        variant = "boxes" if is_whole and alignment % VECTOR == 0 else "shifted"
-    k_major = a.k_major, b.k_major
-    config = Config(problem.dtype, k_major, tiles.tile, epilogue, variant)
+def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch:
+    a, b, (rows, columns, depth), shape = p.a, p.b, tiles.tile, tiles.shape
+    # Partial sums have padded rows, so their pairs may run past an odd edge.
+    epilogue = epilogue_of(p._replace(n=p.results[0].row_stride) if work.splits > 1 else p)
+    is_whole = tiles.width == shape.columns and columns % 64 == 0
+    if USES_BOXES and is_whole and epilogue.writes == (VECTORS,) and VECTORS not in epilogue.reads:
+        epilogue = epilogue._replace(writes=(BOXES,))
+    config = WgmmaConfig(p.dtype, (a.k_major, b.k_major), tiles.tile, epilogue, *shape[3:])
 
-    a_rows = min(rows, problem.m) if a.k_major else rows
+    a_rows = min(rows, p.m) if a.k_major else rows
     b_rows = tiles.width if b.k_major else columns
-    a_bytes, b_bytes = [round_up(count, 8) * LINE_BYTES for count in (a_rows, b_rows)]
-    overhang = max(rows * LINE_BYTES - a_bytes, columns * LINE_BYTES, b_bytes) - b_bytes
-    stage_bytes, fixed = (a_bytes + b_bytes) * (depth // BOX) + overhang, ring_offset(config)
-    loaded_bytes = (a_rows + b_rows) * depth * ITEMSIZE
+    # A gate's first B keeps its whole width, since WGMMA reads the two as one.
+    b_reach = shape.columns - columns + b_rows
+    a_bytes, b_bytes = [round_up(count, 8) * LINE_BYTES for count in (a_rows, b_reach)]
+    overhang = max(rows * LINE_BYTES - a_bytes, shape.columns * LINE_BYTES, b_bytes) - b_bytes
+    stage_bytes, fixed = (a_bytes + b_bytes) * shape.lines + overhang, config.ring_offset
+    loaded_bytes = (a_rows + b_rows * len(p.bs)) * shape.lines * LINE_BYTES
     stages = (gpu.shared_bytes // 2 - CTA_RESERVE - fixed) // stage_bytes
-    if stages < MIN_STAGES or stages * loaded_bytes < MIN_BYTES_IN_FLIGHT:
+    is_few = stages < MIN_STAGES or stages * loaded_bytes < MIN_BYTES_IN_FLIGHT
+    if is_few or config.trades_registers:
         stages = (gpu.shared_bytes - fixed) // stage_bytes
-    grid = min(work.items, gpu.sms)
-    steps = ceil_div(work.items, grid) * work.split_length // depth
+    cluster = 1 << sum(tiles.pairs)
+    clusters = min(work.items, gpu.sms // cluster)
+    steps = ceil_div(work.items, clusters) * work.split_length // depth
     stages = min(stages, MAX_STAGES, max(steps, 2))
     ring = Ring(stages, stage_bytes, loaded_bytes, a_bytes, b_bytes)
 
-    maps = [_operand_map(a, a_rows), _operand_map(b, b_rows)]
-    maps.append(_result_map(sink, problem.batch) if variant == "boxes" else maps[0])
-    params = (*maps, WgmmaParams(ring, (a.matrices - 1, b.matrices - 1), work, sink))
+    maps = [_operand_map(a, a_rows, tiles.pairs[1])]
+    maps += [_operand_map(x, b_rows, tiles.pairs[0]) for x in p.bs]
+    maps.append(_result_map(p) if BOXES in epilogue.writes else maps[0])
+    params = (*maps[:3], WgmmaParams(ring, (a.matrices - 1, b.matrices - 1), work, _sink(p)))
     spec = KernelSpec(name, f"{__package__}.kernel_wgmma", config)
     shared_bytes = fixed + stages * stage_bytes
-    return Launch(spec, grid, wgmma_threads(config), params, shared_bytes=shared_bytes)
+    return Launch(spec, clusters * cluster, config.threads, params, cluster, shared_bytes)
 
 
-def _operand_map(x: Matrix, rows: int) -> TensorMap:
-    strides = x.line_stride * ITEMSIZE, (x.batch_stride or x.line_stride) * ITEMSIZE
-    sizes, box = (x.length, x.lines, x.matrices), (BOX, rows if x.k_major else BOX, 1)
-    return TensorMap(x.address, ITEMSIZE, sizes, strides, box, LINE_BYTES)
+def _operand_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:
+    strides = x.line_stride * x.itemsize, (x.batch_stride or x.line_stride) * x.itemsize
+    line = LINE_BYTES // x.itemsize
+    box = line, (rows if x.k_major else line) >> is_shared, 1
+    sizes = x.length, x.lines, x.matrices
+    return TensorMap(x.address, x.itemsize, sizes, strides, box, LINE_BYTES)
 
 
-def _result_map(sink: Sink, batch: int) -> TensorMap:
-    sizes, strides = (
-        (sink.n, sink.m, batch),
-        (sink.pitch * ITEMSIZE, sink.m * sink.pitch * ITEMSIZE),
-    )
-    return TensorMap(sink.out, ITEMSIZE, sizes, strides, (BOX, WARP_ROWS, 1), LINE_BYTES)
+def _result_map(p: Problem) -> TensorMap:
+    (y,) = p.results
+    strides = y.row_stride * HALF_BYTES, p.m * y.row_stride * HALF_BYTES
+    box = LINE_BYTES // HALF_BYTES, WARP_ROWS, 1
+    return TensorMap(y.address, HALF_BYTES, (p.n, p.m, p.batch), strides, box, LINE_BYTES)

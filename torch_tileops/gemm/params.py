@@ -1,27 +1,32 @@
 """What the planner and the matmul kernels agree on. It does not import CuTeDSL.
 
 Both operands are seen as (batch, rows, K): A's rows are the result's rows, and B's rows are its
-columns. An operand is K-major if K is its contiguous dimension, and MN-major otherwise.
+columns. An operand is K-major if K is its contiguous dimension, and MN-major otherwise. A *gate*
+multiplies one A by two Bs, and its epilogue gets both sums of each element.
 """
 
 from typing import Any, NamedTuple
 
 import torch
 
+from ..expr.types import Formula
 from ..primitives.hardware import VECTOR_BYTES, WARP
 from ..runtime.plan import ceil_div
 
-ITEMSIZE = 2
-VECTOR = VECTOR_BYTES // ITEMSIZE
+HALF_BYTES = 2
+VECTOR = VECTOR_BYTES // HALF_BYTES
+"""16-bit elements. WMMA's operands have that width, and so has what an epilogue stages."""
 
-BOX = 64
-"""Elements in a line of a TMA box: the 128 bytes that its widest swizzle covers."""
-WARP_ROWS = 16
-"""Of a WGMMA tile, which one warp accumulates and stores."""
+LINE_BYTES = 128
+"""Of a line of a TMA box, which is what its widest swizzle covers."""
+WARP_ROWS, STRIP_ROWS = 16, 64
+"""Of one WGMMA instruction: those that a warp accumulates, and those of its warpgroup."""
 BARRIER_BYTES = 1024
 """Ahead of the tiles, which it keeps aligned."""
 MAX_STAGES = 16
 """The barriers of all are initialised, used or not. So many of the smallest fill shared memory."""
+ROOMY_SUMS = 128
+"""With more accumulators than this, a thread has few registers left for an epilogue."""
 
 MERGE_THREADS = 128
 """Only small results are merged, and small CTAs spread them over more of the GPU."""
@@ -33,37 +38,182 @@ MERGE_LOADS = 8
 WMMA_PADDING = VECTOR
 """Elements after each line of a tile, which put eight successive lines on different banks."""
 
-Tile = tuple[int, int, int]
-"""M, N and K of one step."""
+NUMBER, ROW, COLUMN = "number", "row", "column"
+"""An epilogue's operand that is a kernel parameter, or has one value for each row or column."""
+SINGLY, PAIRS, VECTORS = "singly", "pairs", "vectors"
+"""How a matrix is read or written. Vectors are of 16-bit elements, and pass shared memory."""
+BOXES, SHIFTED = "boxes", "shifted"
+"""How an only result of 16 bits may be written too: by TMA, or in vectors at any alignment."""
 
 
 class Epilogue(NamedTuple):
     """How sums become results."""
 
-    out: torch.dtype
-    addend: torch.dtype | None = None
-    access: str = "scalar"
-    """How the addend may be read: "bias" if its rows are all one, in "pairs", or by "scalar"."""
+    formula: Formula
+    """Its inputs are the sums of each product, and then the operands."""
+    reads: tuple[str, ...]
+    writes: tuple[str, ...]
+
+    @property
+    def products(self) -> int:
+        return self.formula.expression.inputs - len(self.reads)
+
+    @property
+    def operand_dtypes(self) -> list[torch.dtype]:
+        return [kind.dtype for kind in self.formula.types[self.products :][: len(self.reads)]]
+
+    def singly(self) -> "Epilogue":
+        reads = tuple([read if read == NUMBER else SINGLY for read in self.reads])
+        return Epilogue(self.formula, reads, (SINGLY,) * len(self.writes))
 
 
-class Config(NamedTuple):
+class Tile(NamedTuple):
+    """What a CTA multiplies in one step. A gate has so many columns of each product."""
+
+    rows: int
+    columns: int
+    depth: int
+
+
+class Shape(NamedTuple):
+    """How the WGMMA kernel divides its work."""
+
+    rows: int
+    columns: int
+    """Of a tile, with those of both products of a gate."""
+    lines: int
+    """A stage's depth, in lines of a box."""
+    groups: int
+    """The warpgroups that share a tile's rows."""
+    turns: int = 1
+    """With 2 (ping-pong), two warpgroups take alternate tiles, and one multiplies at a time."""
+
+
+class Tiling(NamedTuple):
+    microseconds: float
+    tile: Tile
+    width: int
+    splits: int
+    pairs: tuple[int, int] = (0, 0)
+    """As in `Work`."""
+    shape: Shape = Shape(0, 0, 0, 0)
+    stages: int = 0
+    """Of the WMMA kernel. WGMMA's follow from the rest."""
+
+    def clusters(self, m: int, n: int) -> tuple[int, int]:
+        """Along M and N."""
+        return ceil_div(m, self.tile.rows << self.pairs[0]), ceil_div(n, self.width << self.pairs[1])
+
+
+class WmmaConfig(NamedTuple):
     dtype: torch.dtype
     k_major: tuple[bool, bool]
     """Of A and of B."""
     tile: Tile
     epilogue: Epilogue
-    variant: str
-    """WMMA loads "aligned" or "shifted". WGMMA stores "boxes", "shifted", "pairs" or "scalar"."""
-    stages: int = 0
-    """Of the WMMA kernel. The WGMMA kernel is told at run time."""
+    is_shifted: bool
+    """An operand's lines may start off 16 bytes."""
+    stages: int
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        """For each tile of a stage, whether it is of A (0) or of a B (1)."""
+        return (0, *[1] * self.epilogue.products)
+
+    @property
+    def warps(self) -> tuple[int, int]:
+        """Along M and N."""
+        rows = self.tile.rows
+        return (1, 4) if rows < 64 else (2, 2) if rows == 64 else (2, 4)
+
+    def lines(self, operand: int) -> tuple[int, int]:
+        """The lines of an operand's tile in shared memory, and their length without padding."""
+        rows, depth = self.tile[operand], self.tile.depth
+        return (rows, depth) if self.k_major[operand] else (depth, rows)
+
+    def pitch(self, operand: int) -> int:
+        """The elements from one of those lines to the next."""
+        return self.lines(operand)[1] + WMMA_PADDING
+
+    def start(self, position: int) -> int:
+        """The elements of a stage that come before one of its tiles."""
+        return sum([self.lines(x)[0] * self.pitch(x) for x in self.operands[:position]])
+
+    @property
+    def stage_elements(self) -> int:
+        return self.start(len(self.operands))
+
+
+class WgmmaConfig(NamedTuple):
+    dtype: torch.dtype
+    k_major: tuple[bool, bool]
+    tile: Tile
+    epilogue: Epilogue
+    groups: int
+    turns: int
+    """As in `Shape`."""
+
+    @property
+    def line(self) -> int:
+        """Elements."""
+        return LINE_BYTES // self.dtype.itemsize
+
+    @property
+    def strips(self) -> int:
+        """Of `STRIP_ROWS`, for each warpgroup."""
+        return self.tile.rows // (self.groups * STRIP_ROWS)
+
+    @property
+    def strip_sums(self) -> int:
+        """For each thread."""
+        return self.tile.columns * self.epilogue.products // 2
+
+    @property
+    def consumer_warps(self) -> int:
+        return 4 * self.groups * self.turns
+
+    @property
+    def trades_registers(self) -> bool:
+        """Whether the accumulators need the registers of a whole producer warpgroup."""
+        return self.consumer_warps > 4 and self.strips * self.strip_sums > 64
+
+    @property
+    def threads(self) -> int:
+        return WARP * (self.consumer_warps + (4 if self.trades_registers else 1))
+
+    @property
+    def span(self) -> int:
+        """The columns that the epilogue finishes at a time."""
+        is_light = self.epilogue.products == 1 and set(self.epilogue.reads) <= {NUMBER, COLUMN}
+        is_roomy = self.strips * self.strip_sums <= ROOMY_SUMS
+        return 64 if BOXES in self.epilogue.writes or (is_light and is_roomy) else 32
+
+    @property
+    def buffer_bytes(self) -> int:
+        return WARP_ROWS * self.span * HALF_BYTES
+
+    @property
+    def staging_bytes(self) -> int:
+        """The shared memory of one warp's epilogue: a buffer for each operand, then its results'."""
+        reads, writes = self.epilogue[1:]
+        shifted = WARP_ROWS // 2 * (self.tile.columns + VECTOR) * HALF_BYTES
+        buffers = reads.count(VECTORS) + (VECTORS in writes) + 2 * (BOXES in writes)
+        return buffers * self.buffer_bytes + shifted * (SHIFTED in writes)
+
+    @property
+    def ring_offset(self) -> int:
+        return BARRIER_BYTES + ceil_div(self.consumer_warps * self.staging_bytes, 1024) * 1024
 
 
 class Work(NamedTuple):
-    """An item is one split of K for one tile of one matrix of the batch."""
+    """An item is one split of K, for one cluster's tiles of one matrix of the batch."""
 
     items: Any
     tiles_m: Any
     tiles_n: Any
+    """Counted in clusters."""
+    pairs: tuple[Any, Any]
+    """1 if a cluster has two tiles along M, and likewise along N. They share the other operand."""
     band: Any
     """Tiles are walked down and then across bands of this many tile rows, for reuse in the L2."""
     width: Any
@@ -77,19 +227,22 @@ class Work(NamedTuple):
     k: Any
 
 
-class Sink(NamedTuple):
-    """`out = alpha * sums + beta * addend`. Strides are in elements."""
+class View(NamedTuple):
+    """An operand or a result of the epilogue. Its rows are those of all planes, in order."""
 
-    out: Any
-    """One (m, pitch) plane for each split of each matrix."""
+    address: Any
+    row_bytes: Any
+    column_bytes: Any
+
+
+class Sink(NamedTuple):
+    """There is an (m, n) plane for each split of each matrix."""
+
     m: Any
     n: Any
-    pitch: Any
-    addend: Any
-    addend_row_stride: Any
-    addend_column_stride: Any
-    alpha: Any
-    beta: Any
+    operands: tuple[Any, ...]
+    """Views, and numbers."""
+    results: tuple[View, ...]
 
 
 class Lines(NamedTuple):
@@ -105,14 +258,13 @@ class Lines(NamedTuple):
 
 
 class WmmaParams(NamedTuple):
-    a: Lines
-    b: Lines
+    operands: tuple[Lines, ...]
     work: Work
     sink: Sink
 
 
 class Ring(NamedTuple):
-    """The stages of the WGMMA kernel. Each has, for every `BOX` of K, a tile of A and one of B."""
+    """The stages of the WGMMA kernel. Each has, for every line's worth of K, tiles of A and B."""
 
     stages: Any
     stage_bytes: Any
@@ -131,56 +283,11 @@ class WgmmaParams(NamedTuple):
 
 
 class MergeParams(NamedTuple):
-    parts: Any
+    parts: tuple[Any, ...]
+    """The partial sums of each product."""
     splits: Any
     rows: Any
     """Of all the matrices of the batch."""
     shift: Any
     """`1 << shift` neighbouring lanes share the splits of the same columns."""
     sink: Sink
-
-
-def wmma_warps(config: Config) -> tuple[int, int]:
-    """Along M and N."""
-    rows = config.tile[0]
-    return (1, 4) if rows < 64 else (2, 2) if rows == 64 else (2, 4)
-
-
-def wmma_tile_shape(config: Config, operand: int) -> tuple[int, int]:
-    """The lines of an operand's tile in shared memory, and their length without padding."""
-    rows, depth = config.tile[operand], config.tile[2]
-    return (rows, depth) if config.k_major[operand] else (depth, rows)
-
-
-def wmma_pitch(config: Config, operand: int) -> int:
-    """The elements from one of those lines to the next."""
-    return wmma_tile_shape(config, operand)[1] + WMMA_PADDING
-
-
-def wmma_shared_bytes(tile: Tile, stages: int) -> int:
-    """Enough for any layout."""
-    depth = tile[2]
-    return stages * ITEMSIZE * sum([x * depth + max(x, depth) * WMMA_PADDING for x in tile[:2]])
-
-
-def trades_registers(config: Config) -> bool:
-    """Whether WGMMA's accumulators need the registers of a whole producer warpgroup."""
-    return config.tile[0] > 64 and config.tile[1] > 128
-
-
-def wgmma_threads(config: Config) -> int:
-    return 2 * config.tile[0] + (4 * WARP if trades_registers(config) else WARP)
-
-
-def staging_bytes(config: Config) -> int:
-    """The shared memory through which one WGMMA warp stores its results."""
-    if config.variant == "boxes":
-        return 2 * WARP_ROWS * BOX * ITEMSIZE
-    if config.variant == "shifted":
-        return WARP_ROWS // 2 * (config.tile[1] + VECTOR) * ITEMSIZE
-    return 0
-
-
-def ring_offset(config: Config) -> int:
-    staging = config.tile[0] // WARP_ROWS * staging_bytes(config)
-    return BARRIER_BYTES + ceil_div(staging, 1024) * 1024

@@ -1,14 +1,17 @@
 """A product as the planner sees it, whichever op it came from."""
 
+import math
 from typing import NamedTuple
 
 import torch
 
-from ..runtime.geometry import Geometry, Scalar
+from ..expr.types import Formula
+from ..primitives.hardware import VECTOR_BYTES
+from ..runtime.geometry import Geometry
 from ..runtime.plan import Reference, ceil_div
-from .params import ITEMSIZE, VECTOR
 
-MAX_TMA_STRIDE = 2**40 // ITEMSIZE
+MAX_TMA_STRIDE = 2**40
+"""Bytes."""
 
 
 class Matrix(NamedTuple):
@@ -16,6 +19,7 @@ class Matrix(NamedTuple):
 
     address: Reference
     misalignment: int
+    itemsize: int
     k_major: bool
     matrices: int
     """1 if the whole batch shares it."""
@@ -38,32 +42,37 @@ class Matrix(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         """Whether TMA and `cp.async` can read it in place, or have nothing to read."""
+        line, matrix = self.line_stride * self.itemsize, self.batch_stride * self.itemsize
         return not (self.lines and self.length) or (
             self.element_stride == 1
-            and (self.misalignment // ITEMSIZE | self.line_stride | self.batch_stride) % VECTOR == 0
+            and (self.misalignment | line | matrix) % VECTOR_BYTES == 0
             and self.length <= self.line_stride
-            and max(self.line_stride, self.batch_stride) < MAX_TMA_STRIDE
+            and max(line, matrix) < MAX_TMA_STRIDE
         )
 
     @property
     def end(self) -> Reference:
         """The address past its last element, if its lines are contiguous."""
         last = (self.matrices - 1) * self.batch_stride + (self.lines - 1) * self.line_stride
-        return self.address + (last + self.length) * ITEMSIZE
+        return self.address + (last + self.length) * self.itemsize
 
     @property
-    def elements(self) -> int:
-        return self.matrices * self.lines * self.length
+    def bytes(self) -> int:
+        return self.matrices * self.lines * self.length * self.itemsize
 
 
-class Addend(NamedTuple):
-    """The `input` of `addmm`, or a bias, broadcast to the result. None stands for a factor of 1."""
+class Site(NamedTuple):
+    """A tensor of the epilogue, broadcast to the rows of all matrices and to their columns."""
 
-    tensor: Geometry
+    address: Reference
+    misalignment: int
+    dtype: torch.dtype
     row_stride: int
-    column_stride: int
-    alpha: Scalar | None = None
-    beta: Scalar | None = None
+    column_stride: int = 1
+
+    def alignment(self, n: int) -> int:
+        """The elements that divide the start and the end of every row."""
+        return math.gcd(self.misalignment // self.dtype.itemsize, self.row_stride, n)
 
 
 class Problem(NamedTuple):
@@ -74,12 +83,19 @@ class Problem(NamedTuple):
     n: int
     k: int
     a: Matrix
-    b: Matrix
-    addend: Addend | None
-    out_dtype: torch.dtype
-    out_shape: tuple[int, ...]
-    out: Geometry | None = None
-    """The caller's tensor to write to, whose rows are contiguous and `pitch` apart."""
+    bs: tuple[Matrix, ...]
+    """One, or the two of a gate, which are both K-major or both not."""
+    shape: tuple[int, ...]
+    """Of each result."""
+    formula: Formula
+    operands: tuple[Site | Reference, ...] = ()
+    """The formula's inputs after the sums: tensors, and numbers."""
+    results: tuple[Site, ...] = ()
+    """The caller's tensors to write to. Without them, the plan allocates some."""
+    is_in_place: bool = False
+    """A result may be an operand too."""
+    is_fused: bool = False
+    """cuBLAS would need a second kernel for the epilogue."""
 
     @property
     def may_split(self) -> bool:
@@ -89,14 +105,19 @@ class Problem(NamedTuple):
         return bool(getattr(torch.backends.cuda.matmul, switch))
 
     @property
-    def pitch(self) -> int:
-        if self.out is None or self.batch * self.m == 1:
-            return self.n
-        return self.out.strides[-2 if self.m > 1 else 0]
+    def b(self) -> Matrix:
+        return self.bs[0]
 
     @property
     def is_aligned(self) -> bool:
-        return self.a.is_aligned and self.b.is_aligned
+        return self.a.is_aligned and self.bs[0].is_aligned and self.bs[-1].is_aligned
+
+    @property
+    def element_bytes(self) -> int:
+        """What the epilogue reads and writes for each element."""
+        sites = [x for x in (*self.operands, *self.results) if isinstance(x, Site)]
+        read = [x for x in sites[: -len(self.results)] if x.row_stride and x.column_stride]
+        return sum([x.dtype.itemsize for x in (*read, *self.results)])
 
 
 def round_up(value: int, multiple: int) -> int:
@@ -115,12 +136,13 @@ def matrix_of(x: Geometry, sizes: tuple[int, int, int], strides: tuple[int, int,
         return Matrix(
             x.address,
             x.misalignment,
+            x.dtype.itemsize,
             k_major,
             count,
             lines,
             length,
             batch_stride if count > 1 else 0,
-            line_stride if lines > 1 else round_up(length, VECTOR),
+            line_stride if lines > 1 else round_up(length, VECTOR_BYTES // x.dtype.itemsize),
             stride if length > 1 else 1,
         )
 

@@ -5,27 +5,46 @@ from typing import NamedTuple
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
 from . import costs
-from .params import BOX, VECTOR, Tile, wmma_shared_bytes
+from .params import (
+    HALF_BYTES,
+    LINE_BYTES,
+    VECTOR,
+    WMMA_PADDING,
+    Shape,
+    Tile,
+    Tiling,
+)
 from .problem import Problem
 
 SKINNY_ROWS = 128
 """Up to here, one row of tiles covers M, so B is read once and memory is the limit."""
 MIN_WIDTH = 32
 """Narrower tiles of B would only read A more often."""
+ALONE, PAIRINGS = (0, 0), ((0, 0), (1, 0), (0, 1))
 
-WGMMA_TILES = (
-    (128, 256, 64),
-    (128, 224, 64),
-    (128, 208, 64),
-    (128, 192, 64),
-    (128, 128, 64),
-    (128, 64, 128),
-    (64, 128, 128),
-    (64, 64, 128),
-    (64, 32, 256),
+SHAPES = (
+    Shape(128, 256, 1, 2),
+    Shape(128, 224, 1, 2),
+    Shape(128, 208, 1, 2),
+    Shape(128, 192, 1, 2),
+    Shape(128, 160, 1, 2),
+    Shape(128, 128, 1, 2),
+    Shape(128, 96, 1, 2),
+    Shape(128, 64, 2, 2),
+    Shape(256, 128, 1, 2),
+    Shape(256, 192, 1, 2),
+    Shape(192, 192, 1, 3),
+    Shape(192, 128, 1, 3),
+    Shape(128, 192, 1, 1, 2),
+    Shape(128, 160, 1, 1, 2),
+    Shape(128, 128, 1, 1, 2),
+    Shape(64, 256, 1, 1, 2),
+    Shape(64, 128, 2, 1),
+    Shape(64, 64, 2, 1),
+    Shape(64, 32, 4, 1),
 )
-"""The widths from 192 up fill the last wave. Small tiles are deep, to pay for fewer barriers."""
-LOW_WGMMA_TILES = tuple(tile for tile in WGMMA_TILES if tile[0] == 64)
+"""Of WGMMA. The odd widths fill the last wave. Small tiles are deep, to pay for fewer barriers."""
+LOW_SHAPES = tuple(shape for shape in SHAPES if shape.rows == 64)
 
 
 class WmmaShape(NamedTuple):
@@ -40,55 +59,57 @@ class WmmaShape(NamedTuple):
 
 
 WMMA_SHAPES = (
-    WmmaShape((128, 256, 64), 3, 1, 1.25, None),
-    WmmaShape((128, 128, 64), 3, 1, 0.8, 1.43),
-    WmmaShape((64, 64, 64), 4, 3, 0.3, 0.66),
-    WmmaShape((32, 64, 128), 3, 2, 0.5, 0.85),
+    WmmaShape(Tile(128, 256, 64), 3, 1, 1.25, None),
+    WmmaShape(Tile(128, 128, 64), 3, 1, 0.8, 1.43),
+    WmmaShape(Tile(64, 64, 64), 4, 3, 0.3, 0.66),
+    WmmaShape(Tile(32, 64, 128), 3, 2, 0.5, 0.85),
+)
+WMMA_GATE_SHAPES = (
+    WmmaShape(Tile(128, 128, 64), 3, 1, 1.25, None),
+    WmmaShape(Tile(64, 64, 64), 4, 2, 0.5, 1.1),
+    WmmaShape(Tile(32, 64, 64), 4, 2, 0.45, 0.8),
 )
 
 
-class Tiling(NamedTuple):
-    microseconds: float
-    tile: Tile
-    width: int
-    splits: int
-    stages: int = 0
-    """Of the WMMA kernel. WGMMA's follow from the rest."""
-
-
-def fastest_wgmma(gpu: Gpu, p: Problem, may_split: bool) -> Tiling:
+def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
     found, m, n, sms, b_is_k_major = [], p.m, p.n, gpu.sms, p.b.k_major
-    estimate, too_wide = costs.wgmma_model(gpu, p), 2 * max(n, 64)
-    for tile in WGMMA_TILES if m > 64 else LOW_WGMMA_TILES:
+    estimate, products, line = costs.wgmma_model(gpu, p), len(p.bs), LINE_BYTES // p.a.itemsize
+    for shape in SHAPES if m > 64 else LOW_SHAPES:
+        tile = Tile(shape.rows, shape.columns // products, shape.lines * line)
         rows, columns, depth = tile
         # An MN-major tile that starts inside a cache line loads at half the rate.
-        if columns >= too_wide or (columns % BOX and not b_is_k_major):
+        if columns >= 2 * max(n, 64) or columns % (16 if b_is_k_major else line):
             continue
         down, across = p.batch * ceil_div(m, rows), ceil_div(n, columns)
+        if shape.turns > 1 and m > 64 and down * across <= sms:
+            continue
         most = min(sms // (down * across), ceil_div(p.k, depth)) if may_split else 1
         for splits in (1, most) if most > 1 else (1,):
             width, stacked = columns, down * splits
             if b_is_k_major and (m <= SKINNY_ROWS or across == 1):
                 waves = ceil_div(stacked * across, sms)
                 width = VECTOR * ceil_div(n, waves * sms // stacked * VECTOR)
-                width = MIN_WIDTH if width < MIN_WIDTH else width
-                width = n if n < width else width
-            time = estimate(tile, width, splits, stacked * ceil_div(n, width))
-            found.append((time, tile, width, splits))
-    return Tiling(*min(found))
+                width = min(max(width, MIN_WIDTH), n, columns)
+            may_pair = gpu.max_cluster > 1 and m >= rows and width == columns
+            for pairs in PAIRINGS if may_pair else (ALONE,):
+                if pairs == ALONE or (m > rows, across > 1)[pairs[1]]:
+                    tiling = Tiling(0, tile, width, splits, pairs, shape)
+                    found.append(Tiling(estimate(tiling), *tiling[1:]))
+    return found
 
 
 def wmma_options(gpu: Gpu, p: Problem) -> list[Tiling]:
-    found, is_aligned = [], p.is_aligned
-    for (rows, columns, depth), stages, ctas, aligned_us, shifted_us in WMMA_SHAPES:
-        step_us = aligned_us if is_aligned else shifted_us
+    found, is_aligned, products = [], p.is_aligned, len(p.bs)
+    for tile, stages, ctas, aligned_us, shifted_us in (WMMA_SHAPES, WMMA_GATE_SHAPES)[products - 1]:
+        step_us, (rows, columns, depth) = aligned_us if is_aligned else shifted_us, tile
         if step_us is None:
             continue
-        if wmma_shared_bytes((rows, columns, depth), stages) > gpu.shared_bytes:
+        padded = [x * depth + max(x, depth) * WMMA_PADDING for x in (rows, *[columns] * products)]
+        if stages * HALF_BYTES * sum(padded) > gpu.shared_bytes:
             depth, step_us = depth // 2, step_us / 2
         tiles, steps = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns), ceil_div(p.k, depth)
         most = min(ctas * gpu.sms // tiles, steps) if p.may_split else 1
         for splits in (1, most) if most > 1 else (1,):
             time = costs.wmma(gpu, p, step_us, depth, tiles * splits, splits)
-            found.append(Tiling(time, (rows, columns, depth), columns, splits, stages))
+            found.append(Tiling(time, Tile(rows, columns, depth), columns, splits, stages=stages))
     return found

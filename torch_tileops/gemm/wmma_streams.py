@@ -19,15 +19,7 @@ from ..primitives.convert import shift_down
 from ..primitives.hardware import VECTOR_BYTES, WARP
 from ..primitives.memory import load_shared, store_shared
 from ..primitives.ptx import Value, address_of
-from .params import (
-    ITEMSIZE,
-    VECTOR,
-    Config,
-    Lines,
-    wmma_pitch,
-    wmma_tile_shape,
-    wmma_warps,
-)
+from .params import HALF_BYTES, VECTOR, Lines, WmmaConfig
 
 
 class Stream(NamedTuple):
@@ -50,46 +42,38 @@ class Stream(NamedTuple):
     """The address past the operand's last element."""
 
 
-def tile_elements(config: Config, operand: int) -> int:
-    return wmma_tile_shape(config, operand)[0] * wmma_pitch(config, operand)
+def _line_pitch(config: WmmaConfig, operand: int) -> int:
+    return config.pitch(operand) * HALF_BYTES
 
 
-def stage_elements(config: Config) -> int:
-    return tile_elements(config, 0) + tile_elements(config, 1)
-
-
-def _line_pitch(config: Config, operand: int) -> int:
-    return wmma_pitch(config, operand) * ITEMSIZE
-
-
-def _own_lines(config: Config, operand: int) -> range:
+def _own_lines(config: WmmaConfig, operand: int) -> range:
     """A thread's lines of a tile, counted from its first."""
-    lines, length = wmma_tile_shape(config, operand)
-    step = math.prod(wmma_warps(config)) * WARP * VECTOR // length
+    lines, length = config.lines(operand)
+    step = math.prod(config.warps) * WARP * VECTOR // length
     assert step % VECTOR == 0 and lines % step == 0
     return range(0, lines, step)
 
 
 def stream_of(
-    config: Config, operand: int, x: Lines, batch: Value, row: Value, rows: Value, ring: Any
+    config: WmmaConfig, position: int, x: Lines, batch: Value, row: Value, rows: Value, ring: Any
 ) -> Stream:
-    length = wmma_tile_shape(config, operand)[1]
+    operand = config.operands[position]
+    length = config.lines(operand)[1]
     line, place = divide_unsigned(cute.arch.thread_idx()[0] * VECTOR, length)
     if config.k_major[operand]:
         row, row_stride, k, k_stride = row + line, x.line_stride, place, Int64(1)
     else:
         row, row_stride, k, k_stride = row + place, Int64(1), line, x.line_stride
-    source = x.address + (batch * x.batch_stride + row * row_stride + k * k_stride) * ITEMSIZE
-    shift = Int32(source) & (VECTOR_BYTES - 1) if config.variant == "shifted" else Int32(0)
-    tile = operand * tile_elements(config, 0)
-    target = ring + (tile + line * wmma_pitch(config, operand) + place)
+    source = x.address + (batch * x.batch_stride + row * row_stride + k * k_stride) * HALF_BYTES
+    shift = Int32(source) & (VECTOR_BYTES - 1) if config.is_shifted else Int32(0)
+    target = ring + (config.start(position) + line * config.pitch(operand) + place)
     return Stream(
         source=source - shift,
         shift=shift,
         is_shifted=x.is_shifted != 0,
         ends_line=place == length - VECTOR,
-        line_bytes=x.line_stride * ITEMSIZE,
-        k_bytes=k_stride * ITEMSIZE,
+        line_bytes=x.line_stride * HALF_BYTES,
+        k_bytes=k_stride * HALF_BYTES,
         rows_left=rows - row,
         k_offset=k,
         target=address_of(target),
@@ -98,7 +82,7 @@ def stream_of(
 
 
 def fetch(
-    config: Config,
+    config: WmmaConfig,
     streams: list[Stream],
     k: Value,
     k_stop: Value,
@@ -107,7 +91,7 @@ def fetch(
     parts: int,
 ) -> None:
     """Start one of `parts` shares of the copies of the tiles at `k`. Past an edge they give 0."""
-    for operand, stream in enumerate(streams):
+    for operand, stream in zip(config.operands, streams, strict=True):
         run = _Run(config, operand, stream, k, k_stop, stage)
         for line in run.lines[part::parts]:
             for target, source, count, wanted in run.vectors(line):
@@ -122,17 +106,17 @@ class _Run:
     """A stream's copies at one step."""
 
     def __init__(
-        self, config: Config, operand: int, stream: Stream, k: Value, k_stop: Value, stage: Value
+        self, config: WmmaConfig, operand: int, stream: Stream, k: Value, k_stop: Value, stage: Value
     ) -> None:
         self.stream, self.lines = stream, _own_lines(config, operand)
         self.pitch = _line_pitch(config, operand)
         self.source = stream.source + k * stream.k_bytes
-        self.target = stream.target + stage * (stage_elements(config) * ITEMSIZE)
+        self.target = stream.target + stage * (config.stage_elements * HALF_BYTES)
         left = stream.rows_left, k_stop - k - stream.k_offset
         self.lines_left, elements_left = left if config.k_major[operand] else left[::-1]
-        self.bytes_left = cutlass.min(elements_left, 2 * VECTOR) * ITEMSIZE + stream.shift
+        self.bytes_left = cutlass.min(elements_left, 2 * VECTOR) * HALF_BYTES + stream.shift
         self.wanted = [Boolean(True)]
-        if config.variant == "shifted":
+        if config.is_shifted:
             self.wanted.append(stream.ends_line & (stream.shift > 0))
 
         reach = len(self.wanted) * VECTOR_BYTES
@@ -153,7 +137,7 @@ class _Run:
         for target, source, count, wanted in self.vectors(line):
             crosses = (count > 0) & (source + VECTOR_BYTES > self.stream.end)
             async_copy.copy_vector(target, source, count, wanted & ~crosses)
-            copy = partial(async_copy.copy_elements, target, source, Int32(0), count, ITEMSIZE)
+            copy = partial(async_copy.copy_elements, target, source, Int32(0), count, HALF_BYTES)
             when(wanted & crosses, copy)
 
 
@@ -165,12 +149,12 @@ def _rarely_for_each(condition: Boolean, lines: Constexpr, action: Constexpr) ->
             action(line)
 
 
-def await_stage(config: Config, streams: list[Stream], stage: Value) -> None:
+def await_stage(config: WmmaConfig, streams: list[Stream], stage: Value) -> None:
     """Make the oldest tiles that are still unread ready for every warp."""
     async_copy.wait_for_vectors(config.stages - 2)
-    if config.variant == "shifted":
-        for operand, stream in enumerate(streams):
-            tile = stream.target + stage * (stage_elements(config) * ITEMSIZE)
+    if config.is_shifted:
+        for operand, stream in zip(config.operands, streams, strict=True):
+            tile = stream.target + stage * (config.stage_elements * HALF_BYTES)
             pitch = _line_pitch(config, operand)
             offsets = tuple(line * pitch for line in _own_lines(config, operand))
             _realign(tile, offsets, stream.shift, stream.is_shifted)
@@ -190,4 +174,4 @@ def _realign(tile: Int32, offsets: Constexpr, shift: Int32, is_shifted: Boolean)
 
 def _load_shifted(address: Value, shift: Value) -> list[Value]:
     words = load_shared(address, 128) + load_shared(address + VECTOR_BYTES, 128)
-    return shift_down(words, VECTOR_BYTES // 4, shift, ITEMSIZE)
+    return shift_down(words, VECTOR_BYTES // 4, shift, HALF_BYTES)

@@ -7,7 +7,7 @@ from cutlass import Boolean, Float32, Float64, Int32, Uint32
 from cutlass._mlir.dialects import arith
 from cutlass._mlir.dialects import math as library
 
-from .ptx import Value, inline, instruction
+from .ptx import Value, instruction
 
 LOG2_E = math.log2(math.e)
 
@@ -55,12 +55,6 @@ def fma(a: Value, b: Value, c: Value) -> Value:
     return _rounded("fma", a, b, c)
 
 
-def fma_if(condition: Value, a: Value, b: Value, c: Value) -> Value:
-    """`a * b + c` in f32 if the condition holds, and otherwise `c`, in one instruction."""
-    text = "mov.f32 $0, $4; @$1 fma.rn.f32 $0, $2, $3, $0;"
-    return inline(text, [Float32], [Boolean(condition), a, b, c])[0]
-
-
 def _rounded(name: str, *operands: Value) -> Value:
     kind = type(operands[0])
     return instruction(f"{name}.rn.f{kind.width}", kind, *operands)
@@ -100,6 +94,16 @@ def fast_exp(x: Value) -> Value:
 def fast_divide(a: Value, b: Value) -> Value:
     """Within 2 units in the last place while |b| is between 2^-126 and 2^126."""
     return instruction("div.approx.ftz.f32", Float32, a, b)
+
+
+def full_range_divide(a: Value, b: Value) -> Value:
+    """Within 2 units in the last place for any `b`."""
+    return instruction("div.full.f32", Float32, a, b)
+
+
+def fast_reciprocal(x: Value) -> Value:
+    """One instruction. Results below 2^-126 become zero."""
+    return instruction("rcp.approx.ftz.f32", Float32, x)
 
 
 def divide_unsigned(numerator: Value, denominator: Value | int) -> tuple[Value, Value]:

@@ -7,7 +7,7 @@ of boxes, which are TMA's, sm_90.
 from collections.abc import Sequence
 from typing import Any
 
-from cutlass import Boolean, Int32
+from cutlass import Boolean, Int16, Int32
 
 from .convert import join_elements
 from .hardware import VECTOR_BYTES
@@ -47,6 +47,11 @@ def wait_for_vectors(pending: int) -> None:
     _emit(f"cp.async.wait_group {pending};")
 
 
+def prefetch_line(address: Value, predicate: Value) -> None:
+    """Into the L2."""
+    _emit("@$1 prefetch.global.L2 [$0];", address, Boolean(predicate))
+
+
 def prefetch_map(tensor_map: Any) -> None:
     _emit("prefetch.tensormap [$0];", tensor_map)
 
@@ -56,14 +61,19 @@ def expect_bytes(barrier: Value, count: Value) -> None:
     _emit("mbarrier.arrive.expect_tx.shared.b64 _, [$0], $1;", barrier, Int32(count))
 
 
-def arrive(barrier: Value, predicate: Value) -> None:
-    _emit("@$1 mbarrier.arrive.shared.b64 _, [$0];", barrier, Boolean(predicate))
-
-
 def load_box(shared: Value, tensor_map: Any, corner: Sequence[Value], barrier: Value) -> None:
     """Load a box of a 3-d view. What lies outside the view arrives as zeros."""
     name = "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
     _emit(f"{name} [$0], [$1, {{$2, $3, $4}}], [$5];", shared, tensor_map, *corner, barrier)
+
+
+def load_box_for_pair(
+    shared: Value, tensor_map: Any, corner: Sequence[Value], barrier: Value
+) -> None:
+    """`load_box` into both CTAs of a cluster of two. Each one's barrier counts the bytes."""
+    name = "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
+    text = f"{name}.multicast::cluster [$0], [$1, {{$2, $3, $4}}], [$5], $6;"
+    _emit(text, shared, tensor_map, *corner, barrier, Int16(0b11))
 
 
 def store_box(tensor_map: Any, corner: Sequence[Value], shared: Value) -> None:

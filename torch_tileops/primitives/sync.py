@@ -60,6 +60,15 @@ def count_in_cta(condition: Value) -> Value:
     return inline("bar.red.popc.u32 $0, 0, $1;", [Int32], [Boolean(condition)], pure=False)[0]
 
 
+def wait_at(barrier: Value, threads: int, predicate: Value) -> None:
+    """At one of the CTA's numbered barriers, until so many threads have come or `arrive_at` it."""
+    inline(f"@$1 bar.sync $0, {threads};", [], [barrier, Boolean(predicate)], pure=False)
+
+
+def arrive_at(barrier: Value, threads: int, predicate: Value) -> None:
+    inline(f"@$1 bar.arrive $0, {threads};", [], [barrier, Boolean(predicate)], pure=False)
+
+
 def increment_shared(address: Value) -> Value:
     """Atomically add 1 to an `Int32` in shared memory, and give what it was."""
     return inline("atom.shared.add.u32 $0, [$1], 1;", [Int32], [address], pure=False)[0]

@@ -1,8 +1,9 @@
 """Hopper's asynchronous matrix multiplication, by a warpgroup, of tiles in shared memory.
 
-Tiles have the layout that TMA writes with its 128-byte swizzle: lines of 64 elements, from an
-address that is aligned to 1024 bytes. In a K-major tile a line is 64 steps of K of one row. An
-MN-major tile is a series of 64 x 64 boxes, in which a line is 64 rows at one step of K.
+Tiles have the layout that TMA writes with its 128-byte swizzle: lines of 128 bytes, from an
+address that is aligned to 1024. In a K-major tile a line is steps of K of one row. An MN-major
+tile, which must have 16-bit elements, is a series of 64 x 64 boxes, in which a line is 64 rows at
+one step of K.
 
 Warp w of the group accumulates rows 16w to 16w + 15 of the 64. Value `4 * i + 2 * h + j` of a
 lane is at row `8 * h + lane // 4` of those, and column `8 * i + 2 * (lane % 4) + j`.
@@ -16,16 +17,18 @@ from .convert import from_words
 from .ptx import Value, ValueType, inline
 from .registers import register_list, update_in_place
 
-ROWS, DEPTH = 64, 16
+ROWS, DEPTH_BYTES = 64, 32
 """M and K of one instruction."""
 LINE_BYTES = 128
+STEPS = LINE_BYTES // DEPTH_BYTES
+"""Instructions for a tile."""
 BOX_BYTES = 64 * LINE_BYTES
 _SWIZZLE_128 = 1 << 30
 
 
 def descriptor(tile: Value, step: int, k_major: bool) -> Value:
-    """Names the `step`-th slice, `DEPTH` deep, of the tile at a shared address."""
-    offset = step * DEPTH * (2 if k_major else LINE_BYTES)
+    """Names the `step`-th slice along K of the tile at a shared address."""
+    offset = step * (DEPTH_BYTES if k_major else BOX_BYTES // STEPS)
     low = (Uint32(tile) >> 4 & 0x3FFF) + ((offset >> 4) + (BOX_BYTES >> 4 << 16))
     high = Uint32(8 * LINE_BYTES >> 4 | _SWIZZLE_128)
     return Int64(from_words([low, high], Uint64))
@@ -44,7 +47,7 @@ def multiply_add(
     transposes = ", ".join(str(int(not major)) for major in k_major)
     text = (
         "{ .reg .pred add; setp.eq.b32 add, 0, 0; "
-        f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{DEPTH}.f32.{name}.{name} "
+        f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{8 * DEPTH_BYTES // element.width}.f32.{name}.{name} "
         f"{register_list(0, count)}, ${count}, ${count + 1}, add, 1, 1, {transposes}; }}"
     )
     return update_in_place(text, sums, [a, b])
@@ -63,3 +66,9 @@ def store_matrices(address: Value, words: Sequence[Value]) -> None:
     """Store four 8 x 8 matrices of 16-bit values. Lane `8 * i + r` gives row r of matrix i."""
     text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {register_list(1, 4)};"
     inline(text, [], [address, *words], pure=False)
+
+
+def load_matrices(address: Value) -> list[Value]:
+    """The inverse of `store_matrices`."""
+    text = f"ldmatrix.sync.aligned.m8n8.x4.shared.b16 {register_list(0, 4)}, [$4];"
+    return inline(text, [Uint32] * 4, [address], pure=False)

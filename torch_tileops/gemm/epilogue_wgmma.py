@@ -1,0 +1,203 @@
+"""From one warp's WGMMA accumulators to its rows of the results, `span` columns at a time.
+
+`primitives.wgmma` says which lane holds which sums: in every 8 columns, a pair in each of two rows.
+Operands are brought into that layout, and the formula is evaluated there.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import cutlass
+from cutlass import Int32, Int64, cute
+
+from ..primitives import async_copy
+from ..primitives.arithmetic import divide_unsigned
+from ..primitives.convert import join_elements, split_elements
+from ..primitives.hardware import WARP
+from ..primitives.memory import load_global, store_global
+from ..primitives.ptx import Value
+from ..primitives.sync import read_lane
+from . import staging as staged
+from .epilogue import Cell, address_in, evaluate, load_cell, values_of
+from .params import (
+    BOXES,
+    COLUMN,
+    HALF_BYTES,
+    LINE_BYTES,
+    NUMBER,
+    PAIRS,
+    ROW,
+    SHIFTED,
+    STRIP_ROWS,
+    VECTORS,
+    WARP_ROWS,
+    Sink,
+    View,
+    WgmmaConfig,
+    WgmmaParams,
+)
+from .scheduler import Item
+from .staging import HALF, Block
+
+
+class Chunk(NamedTuple):
+    """Some columns of one strip."""
+
+    strip: int
+    start: int
+    columns: int
+
+
+def blocks_of(
+    config: WgmmaConfig, p: WgmmaParams, item: Item, group: Value, warp: Value
+) -> list[Block]:
+    """One for each strip, of the `warp`-th warp of a warpgroup."""
+    first = item.row + group * (config.strips * STRIP_ROWS) + warp * WARP_ROWS
+    columns = cutlass.min(p.sink.n - item.column, p.work.width)
+    return [
+        Block(item.plane, row, Int64(item.plane) * p.sink.m + row, item.column, p.sink.m - row, columns)
+        for row in [first + i * STRIP_ROWS for i in range(config.strips)]
+    ]
+
+
+def _chunks(config: WgmmaConfig) -> list[Chunk]:
+    width, span = config.tile.columns, config.span
+    starts = [(strip, start) for strip in range(config.strips) for start in range(0, width, span)]
+    return [Chunk(strip, start, min(span, width - start)) for strip, start in starts]
+
+
+def _buffer(config: WgmmaConfig, staging: Value, operand: int | None = None) -> Value:
+    """An operand's, or the results'."""
+    return staging + config.epilogue.reads[:operand].count(VECTORS) * config.buffer_bytes
+
+
+def prepare(config: WgmmaConfig, sink: Sink, blocks: list[Block], staging: Value) -> list[Any]:
+    """Start loading the operands, which then arrive while the tile is multiplied.
+
+    Gives the loads of each operand that has few: a row's values, or a column's spread over the lanes.
+    """
+    epilogue, lane, first, early = config.epilogue, cute.arch.lane_idx(), blocks[0], []
+    for i, read in enumerate(epilogue.reads):
+        cells = []
+        if read == COLUMN:
+            starts = range(0, config.tile.columns, 2 * WARP)
+            places = [2 * lane + start + j for start in starts for j in range(2)]
+            cells = [Cell(Int32(0), first.column + at, at < first.columns) for at in places]
+        elif read == ROW:
+            rows = [(block, (lane >> 2) + down) for block in blocks for down in (0, HALF)]
+            cells = [Cell(block.line + at, Int32(0), at < block.rows) for block, at in rows]
+        elif read == VECTORS:
+            _prefetch(config, sink.operands[i], blocks)
+        early.append([load_cell(epilogue, sink, i, cell) for cell in cells])
+    _fetch(config, sink, blocks, _chunks(config)[0], staging)
+    return early
+
+
+def _prefetch(config: WgmmaConfig, view: View, blocks: list[Block]) -> None:
+    half, row = divide_unsigned(cute.arch.lane_idx(), WARP_ROWS)
+    line = LINE_BYTES // HALF_BYTES
+    for block in blocks:
+        for start in range(0, config.tile.columns, 2 * line):
+            at = start + half * line
+            address = address_in(view, block.line + row, 0) + Int64(block.column + at) * HALF_BYTES
+            async_copy.prefetch_line(address, (row < block.rows) & (at < block.columns))
+
+
+def _fetch(
+    config: WgmmaConfig, sink: Sink, blocks: list[Block], chunk: Chunk, staging: Value
+) -> None:
+    if VECTORS not in config.epilogue.reads:
+        return
+    cute.arch.sync_warp()
+    for i, read in enumerate(config.epilogue.reads):
+        if read == VECTORS:
+            buffer = _buffer(config, staging, i)
+            staged.fetch(config.span, sink.operands[i], blocks[chunk.strip], chunk.start, buffer)
+    async_copy.commit_vectors()
+
+
+def finish(
+    config: WgmmaConfig,
+    sink: Sink,
+    blocks: list[Block],
+    sums: list[Value],
+    early: list[Any],
+    staging: Value,
+    out_map: Any,
+) -> None:
+    epilogue, chunks, width = config.epilogue, _chunks(config), config.tile.columns
+    buffer, row_words = _buffer(config, staging), []
+    for number, chunk in enumerate(chunks):
+        block = blocks[chunk.strip]
+        if VECTORS in epilogue.reads:
+            async_copy.wait_for_vectors(0)
+            cute.arch.sync_warp()
+        operands = [
+            _operand(config, sink, i, block, chunk, loads, staging) for i, loads in enumerate(early)
+        ]
+        if number + 1 < len(chunks):
+            _fetch(config, sink, blocks, chunks[number + 1], staging)
+        first = chunk.strip * config.strip_sums + chunk.start // 2
+        own = [sums[first + i * width // 2 :][: chunk.columns // 2] for i in range(epilogue.products)]
+        for i, words in enumerate(evaluate(epilogue, own, operands)):
+            write, view = epilogue.writes[i], sink.results[i]
+            if write == VECTORS:
+                staged.store_vectors(config.span, view, block, chunk.start, words, buffer)
+            elif write == BOXES:
+                # After an odd number of boxes, the next tile starts with the buffer used last.
+                pending = 0 if number == 0 and len(chunks) % 2 else 1
+                own_buffer = buffer + number % 2 * config.buffer_bytes
+                staged.store_box(out_map, block, chunk.start, words, own_buffer, pending)
+            elif write != SHIFTED:
+                size, count = epilogue.formula.output_dtypes[i].itemsize, 1 + (write == PAIRS)
+                runs = split_elements(words, size * count, chunk.columns // 2 // count)
+                for run, place in zip(runs, _places(view, block, chunk, count, size), strict=True):
+                    store_global(place[0], run, 8 * size * count, place[1])
+            elif len(row_words := row_words + words) == width // 4:
+                for half in range(2):
+                    staged.store_shifted(view, block, half * HALF, row_words[half::2], buffer)
+                row_words = []
+
+
+def _operand(
+    config: WgmmaConfig,
+    sink: Sink,
+    i: int,
+    block: Block,
+    chunk: Chunk,
+    early: list[list[Value]],
+    staging: Value,
+) -> list[Value]:
+    epilogue = config.epilogue
+    read, size = epilogue.reads[i], epilogue.operand_dtypes[i].itemsize
+    if read == NUMBER:
+        return [sink.operands[i]]
+    if read == ROW:
+        return values_of(epilogue, i, [early[2 * chunk.strip + j // 2] for j in range(4)])
+    if read == COLUMN:
+        loads, quarter = [], cute.arch.lane_idx() & 3
+        for pair in range(chunk.start // 2, (chunk.start + chunk.columns) // 2, 4):
+            held = join_elements(early[pair // WARP * 2 :][:2], size)
+            loads += 2 * [[read_lane(word, pair % WARP + quarter) for word in held]]
+        return values_of(epilogue, i, loads, 2)
+    if read == VECTORS:
+        words = staged.load_fetched(config.span, chunk.columns, _buffer(config, staging, i))
+        return values_of(epilogue, i, [[word] for word in words], 2)
+    count, view = 1 + (read == PAIRS), sink.operands[i]
+    places = _places(view, block, chunk, count, size if read == PAIRS else view.column_bytes)
+    loads = [load_global(address, 8 * size * count, inside) for address, inside in places]
+    return values_of(epilogue, i, loads, count)
+
+
+def _places(
+    view: View, block: Block, chunk: Chunk, count: int, column_bytes: Value | int
+) -> Iterator[tuple[Value, Value]]:
+    """The address of each run of `count` sums, in their order, and whether it is wanted."""
+    row, quarter = divide_unsigned(cute.arch.lane_idx(), 4)
+    first = address_in(view, block.line + row, 0) + Int64(block.column + 2 * quarter) * column_bytes
+    rows, columns = block.rows - row, block.columns - 2 * quarter
+    for across in range(chunk.start, chunk.start + chunk.columns, 8):
+        for down in (0, HALF):
+            for at in range(across, across + 2, count):
+                address = first + down * view.row_bytes + at * column_bytes
+                yield address, (rows > down) & (columns > at)
