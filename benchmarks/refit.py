@@ -72,7 +72,9 @@ def measure(product: Product) -> dict[str, float]:
     for function in functions.values():
         contenders.check(function(*sets[0]), expected)
     functions["cublas"] = torch.mm
-    return timing.race({name: timing.capture(f, sets, arena) for name, f in functions.items()}, 0, 2)
+    return timing.race(
+        {name: timing.capture(f, sets, arena) for name, f in functions.items()}, 0, 2
+    )
 
 
 Samples = Sequence[tuple[Problem, list[tuple[Tiling, float]], float]]
@@ -87,7 +89,9 @@ def errors(samples: Samples, rates: costs.Rates) -> list[list[float]]:
 def misfit(samples: Samples, rates: costs.Rates) -> float:
     """What all tilings of a product are off by changes no choice, and so counts for less."""
     rows = [(statistics.fmean(row), row) for row in errors(samples, rates)]
-    return sum(0.2 * abs(mean) + statistics.fmean([abs(x - mean) for x in row]) for mean, row in rows)
+    return sum(
+        0.2 * abs(mean) + statistics.fmean([abs(x - mean) for x in row]) for mean, row in rows
+    )
 
 
 def fit(samples: Samples) -> costs.Rates:

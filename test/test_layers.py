@@ -16,6 +16,7 @@ LAYERS = [
     {"gemm"},
     {"rowwise"},
     {"layers"},
+    {"sequencing"},
     {"fuse", "fusing"},
     {"functions"},
     {"nn"},

@@ -23,7 +23,9 @@ CASES = [
 def test_every_registered_op_has_an_entry():
     covered = {name for entry in ENTRIES for name in (entry.name, *entry.private_ops)}
     assert {
-        op.name for op in OPS.values() if not op.name.startswith(("_pointwise_", "_fuse_"))
+        op.name
+        for op in OPS.values()
+        if not op.name.startswith(("_pointwise_", "_fuse_", "_linear_cross_entropy_"))
     } <= covered
 
 

@@ -25,7 +25,7 @@ def explain(
         with contextlib.suppress(Unfused):
             is_ours = "tileops" in str(getattr(op, "__module__", "")) or first_op(call)
         if is_ours:
-            return explain_call(f"tileops.{name}", call, arch)
+            return explain_call(f"tileops.{name}", call, arch, is_whole=hasattr(op, "is_fused"))
         from .integrations.overrides import OVERRIDES
 
         return explain_call(f"{name} under tileops.enable()", call, arch, OVERRIDES)

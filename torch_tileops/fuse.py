@@ -78,6 +78,7 @@ def _decorated(function: Callable[P, R], form: str) -> Callable[P, R]:
 
     # Dynamo counts recompilations by code object, so each function gets its own.
     fused.__code__ = fused.__code__.replace(co_name=cache.name)
+    vars(fused)["is_fused"] = True
     return functools.update_wrapper(
         fused, function, updated=["__dict__"] * inspect.isfunction(function)
     )

@@ -8,22 +8,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .elementwise import ops as elementwise
-from .elementwise.gradients import Call, prepare_backward
+from .elementwise import fused as elementwise
 from .expr.framing import ROW_STEPS, frame
 from .expr.numbers import Passed
 from .expr.outside import Reader, Watch
+from .expr.products import Product
 from .expr.recording import Recording, Symbol
 from .expr.refusal import Unfusable, refuse
 from .expr.spellings import device_of
 from .expr.trace import Tracer, apart
 from .rowwise import fused as rowwise
-from .runtime import compat, counters, dispatch, explanation, launcher, modes, store
+from .runtime import compat, counters, dispatch, explanation, launcher, modes
 from .runtime.geometry import PLAIN
-from .runtime.registry import OPS, registration_lock
+from .sequencing import MAX_ARGUMENTS, Call, sequence
 
-MAX_ARGUMENTS = 62
-"""PyTorch's dispatcher takes 64, the launcher's mask has 63 bits, and one is for the frame."""
 MIN_SUMMED_ROW = 32
 """From this width on, the row kernels take an elementwise function for the sake of its backward,
 in which they sum the gradients of broadcast arguments."""
@@ -89,7 +87,8 @@ def steps_of(function: Callable[..., Any], *args: Any) -> tuple[list[str], torch
     watch = Watch([function, *args])
     recording = Recording(_device_of(args), watch.literals)
     results = [recording.symbol(apart(lambda: _record(watch, recording, [], ())))]
-    _check_results(recording, results, results)
+    _check_steps(recording, may_multiply=False)
+    check_results(recording, results, results)
     steps = [term.node.op for term in recording.builder.needed([results[0].term])]
     if any(step in ROW_STEPS for step in steps):
         frame(recording, results)
@@ -148,29 +147,41 @@ def _entry(cache: Any, r: Recording, returned: Any, reader: Reader) -> Entry:
     given = [x for x in r.symbols.values() if x.is_given]
     if any(id(x.tensor) not in reader.seen for x in given):
         refuse("a tensor that is neither an argument, nor an attribute, a global or in a closure")
-    _check_results(r, results, [*symbols.values()])
+    _check_steps(r, may_multiply=cache.form == "fuse")
+    check_results(r, results, [*symbols.values()])
     if cache.form == "fuse" and any(not x.tensor.numel() for x in given):
         return functools.partial(_plain, cache.function)
 
-    overload, arguments = _declared(cache, r, results)
+    label = f"{cache.form}_{cache.name}"
+    declare = functools.partial(declared, cache.form, label, r)
+    if r.steps:
+        calls, made = sequence(label, r, results, declare)
+    else:
+        made = [y.tensor for y in results]
+        calls = [Call(*declare(results), made)]
+    names, lines = dict(reader.seen), []
 
     def name_of(x: Any) -> str:
-        return reader.seen[id(x)] if isinstance(x, Tensor) else r.host.name_of(x)
+        return names[id(x)] if isinstance(x, Tensor | tuple) else r.host.name_of(x)
 
-    call = f"op({', '.join(map(name_of, arguments))})"
-    outputs = {id(y.tensor): f"y{i}" for i, y in enumerate(results)}
+    for i, call in enumerate(calls):
+        text = f"{r.host.name_of(call.function)}({', '.join(map(name_of, call.args))})"
+        own = [f"y{i}_{j}" for j in range(len(call.results))]
+        lines.append(f"{', '.join(own)} = {text}")
+        names.update(zip(map(id, call.results), own, strict=True))
+    outputs = {id(y.tensor): name_of(x) for y, x in zip(results, made, strict=True)}
     listed = ["None" if y is None else outputs.get(id(y)) or name_of(y) for y in leaves]
-    lines = [
-        f"{', '.join(outputs.values())} = {call}",
-        f"return rebuild([{', '.join(listed)}], structure)",
-    ]
-    if isinstance(returned, Tensor) or (
-        type(returned) is tuple and len(returned) > 1 and list(map(id, returned)) == list(outputs)
-    ):
-        lines = [f"return {call}"]
+    if isinstance(returned, Tensor):
+        lines.append(f"return {listed[0]}")
+    elif type(returned) is tuple and list(map(id, returned)) == list(map(id, leaves)):
+        lines.append(f"return {', '.join(listed)},")
+    else:
+        lines.append(f"return rebuild([{', '.join(listed)}], structure)")
+    if r.steps and torch.is_autocast_enabled("cuda"):  # The trace has applied it.
+        lines = ["with without_autocast():", *[f" {line}" for line in lines]]
     lines = r.host.lines + lines
     plain = functools.partial(_plain, cache.function)
-    namespace = r.host.constants | {"op": overload, "plain": plain}
+    namespace = r.host.constants | {"plain": plain, "without_autocast": compat.without_autocast}
     namespace |= {"rebuild": compat.tree_unflatten, "structure": structure}
     exec("\n ".join([f"def entry(args, kwargs, {', '.join(reader.values)}):", *lines]), namespace)
     entry: Entry = namespace["entry"]
@@ -186,7 +197,13 @@ def has_kernels(device: torch.device) -> bool:
     return device.type.upper() == launcher.backend
 
 
-def _check_results(r: Recording, results: Sequence[Symbol], returned: Sequence[Symbol]) -> None:
+def _check_steps(r: Recording, may_multiply: bool) -> None:
+    has_product = any(isinstance(step, Product) for step in r.steps)
+    if r.steps and not (has_product and may_multiply):
+        refuse("a matrix product" if has_product else "a transpose")
+
+
+def check_results(r: Recording, results: Sequence[Symbol], returned: Sequence[Symbol]) -> None:
     """An op's results are new tensors, on the GPU, that share no memory."""
     if not results:
         refuse("a function that computes no tensor")
@@ -200,15 +217,17 @@ def _check_results(r: Recording, results: Sequence[Symbol], returned: Sequence[S
             refuse("a result that is computed from numbers alone")
 
 
-def _declared(cache: Any, r: Recording, results: Sequence[Symbol]) -> tuple[Any, list[Any]]:
-    """The op, and what it is called with."""
-    label, terms = f"{cache.form}_{cache.name}", r.builder.needed([y.term for y in results])
+def declared(
+    form: str, label: str, r: Recording, results: Sequence[Symbol]
+) -> tuple[Any, list[Any]]:
+    """The op for results that need no product, and what it is called with."""
+    terms = r.builder.needed([y.term for y in results])
     if sum(term in r.leaves for term in terms) > MAX_ARGUMENTS:
         refuse(f"more than {MAX_ARGUMENTS} tensors and numbers")
     others = [term for term in terms if term.node.op in (*ROW_STEPS, "view")]
-    if others and cache.form == "pointwise":
+    if others and form == "pointwise":
         refuse(f"{r.spellings[others[0]]}, which is not elementwise")
-    if others or (cache.form == "fuse" and _has_column_sums(r, results)):
+    if others or (form == "fuse" and _has_column_sums(r, results)):
         try:
             fusion, arguments, sizes = frame(r, results)
             if others or (fusion.row_axes and sizes[-1] >= MIN_SUMMED_ROW):
@@ -228,19 +247,15 @@ def _declared(cache: Any, r: Recording, results: Sequence[Symbol]) -> tuple[Any,
         seen |= {term, *term.args[: term.node.op == "detach"]}
         outputs.append(term)
     expression = r.builder.finish(outputs, inputs)
-    roles = ["Scalar" if term.is_number else "Tensor" for term in inputs]
-    name = f"_{label}_{store.fingerprint([repr((expression, roles)).encode()])[:16]}"
-    with registration_lock:
-        if name not in OPS:
-            prepare_backward(roles.count("Tensor"))
-            formals = ", ".join(f"{role} x{i}" for i, role in enumerate(roles))
-            schema = f"{name}({formals}) -> ({', '.join(['Tensor'] * len(outputs))})"
-            elementwise.declare(schema, lambda *args: Call(expression, args), label=label)
-    return OPS[name].overload, [r.leaves[term].source for term in inputs]
+    are_tensors = tuple([not term.is_number for term in inputs])
+    return elementwise.declare(label, expression, are_tensors), [
+        r.leaves[term].source for term in inputs
+    ]
 
 
 def _has_column_sums(r: Recording, results: Sequence[Symbol]) -> bool:
-    given = [x.tensor for x in r.symbols.values() if x.is_given]
+    leaves = [r.leaves[t] for t in r.builder.needed([y.term for y in results]) if t in r.leaves]
+    given = [leaf.source for leaf in leaves if isinstance(leaf.source, Tensor)]
     largest = max(y.tensor.numel() for y in results)
     is_along_rows = all(x.stride(-1) == 1 or x.shape[-1] == 1 for x in given if x.dim())
     is_broadcast = any(x.requires_grad and x.numel() < largest for x in given)

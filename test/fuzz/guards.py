@@ -89,7 +89,7 @@ class Planning(Unguarded):
 
     def __init__(self, gpu):
         super().__init__(gpu)
-        self.patches = []
+        self.patches, self.launched = [], []
 
     def __enter__(self):
         self.patches.append(mock.patch.object(fusing, "has_kernels", lambda _: True))
@@ -104,7 +104,8 @@ class Planning(Unguarded):
         raise Declined(op.name)
 
     def run(self, op, plan, args, device):
-        self.kernels.update(launch.kernel for launch in plan.launches)
+        self.launched += [launch.kernel for launch in plan.launches]
+        self.kernels.update(self.launched)
         return [buffer and self._allocate(buffer, device) for buffer in plan.outputs]
 
 

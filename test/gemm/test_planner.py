@@ -42,7 +42,7 @@ def plans(gpu, route, count=600):
 
 def product_of(plan):
     """The launch that multiplies, and its parameters."""
-    (launch,) = [x for x in plan.launches if isinstance(x.kernel.config, limits.Config)]
+    (launch,) = [x for x in plan.launches if x.kernel.module.endswith("mma")]
     is_wmma = isinstance(launch.params, limits.WmmaParams)
     return launch, launch.params if is_wmma else launch.params[-1]
 
@@ -73,7 +73,12 @@ def test_items_cover_the_product_and_none_is_empty(gpu, route):
         launch, params = product_of(plan)
         (batch, m, k), n, work = a.shape, b.shape[2], params.work
         rows, columns, depth = launch.kernel.config.tile
-        spans = (m, work.tiles_m, rows), (n, work.tiles_n, work.width)
+        spans = (
+            (m, work.tiles_m, rows << work.pairs[0]),
+            (n, work.tiles_n, work.width << work.pairs[1]),
+        )
+        assert launch.cluster == 1 << sum(work.pairs) <= 2 and launch.grid % launch.cluster == 0
+        (out,) = params.sink.results
         for size, count, each in (*spans, (k, work.splits, work.split_length)):
             assert (count - 1) * each < size <= count * each
         assert work.last_row + rows >= m and work.last_column + work.width >= n
@@ -81,12 +86,12 @@ def test_items_cover_the_product_and_none_is_empty(gpu, route):
         assert work.split_length % depth == 0 and work.width <= columns and work.band >= 1
         if work.splits > 1:
             merge = plan.launches[-1]
-            assert (merge.params.parts, merge.params.splits) == (params.sink.out, work.splits)
-            threads = batch * m * params.sink.pitch // limits.MERGE_COLUMNS << merge.params.shift
+            assert (merge.params.parts, merge.params.splits) == ((out.address,), work.splits)
+            threads = batch * m * out.row_bytes // (4 * limits.MERGE_COLUMNS) << merge.params.shift
             assert threads <= merge.grid * merge.block < 2**31
         planes = batch * work.splits
-        written = planes * m * params.sink.pitch * launch.kernel.config.epilogue.out.itemsize
-        misalignment, size = extent(plan, (a, b), params.sink.out)
+        written = planes * m * out.row_bytes
+        misalignment, size = extent(plan, (a, b), out.address)
         assert misalignment == 0 and written <= size
 
 
@@ -103,12 +108,12 @@ def test_operand_accesses_are_aligned_and_in_bounds(gpu, route):
             assert max(view.box) <= 256 and view.box[0] * view.itemsize == view.swizzle
         if plan.route == "wmma":
             (batch, m, k), n = operands[0].shape, operands[1].shape[2]
-            for x, rows, k_major in zip(params[:2], (m, n), config.k_major, strict=True):
+            for x, rows, k_major in zip(params.operands, (m, n), config.k_major, strict=True):
                 misalignment, size = extent(plan, operands, x.address)
                 sizes = (batch, rows, k) if k_major else (batch, k, rows)
                 strides = zip(sizes, (x.batch_stride, x.line_stride, 1), strict=True)
                 assert 2 * sum((count - 1) * stride for count, stride in strides) < size
-                if config.variant == "aligned" or not x.is_shifted:
+                if not config.is_shifted or not x.is_shifted:
                     assert math.gcd(misalignment // 2, x.batch_stride, x.line_stride) % 8 == 0
 
 
@@ -118,15 +123,19 @@ def test_the_ring_fits_shared_memory_and_holds_all_that_wgmma_reads(route):
         launch, params = product_of(plan)
         config, ring = launch.kernel.config, params.ring
         rows, columns, depth = config.tile
-        used = limits.ring_offset(config) + ring.stages * ring.stage_bytes
+        used = config.ring_offset + ring.stages * ring.stage_bytes
         assert used <= launch.shared_bytes <= HOPPER.shared_bytes
         assert 2 <= ring.stages <= limits.MAX_STAGES
         assert math.gcd(ring.stage_bytes, ring.a_bytes, ring.b_bytes) % 1024 == 0
-        last = (depth // limits.BOX - 1) * (ring.a_bytes + ring.b_bytes)
-        boxes = [view.box[1] for view in launch.params[:2]]
+        last = (depth // config.line - 1) * (ring.a_bytes + ring.b_bytes)
+        shared = params.work.pairs[::-1]
+        boxes = [view.box[1] << pair for view, pair in zip(launch.params, shared, strict=False)]
         tiles = zip(boxes, (rows, columns), config.k_major, strict=True)
-        lines = sum(box if k_major else extent for box, extent, k_major in tiles)
-        assert ring.loaded_bytes == lines * depth * 2
+        lines = [box if k_major else -(-extent // 64) * 64 for box, extent, k_major in tiles]
+        assert ring.loaded_bytes == sum(lines) * depth * 2
+        assert all(count * 128 <= size for count, size in zip(lines, ring[3:], strict=True))
+        halves = zip(launch.params, shared, strict=False)
+        assert all(view.box[1] % 8 == 0 for view, pair in halves if pair)
         assert last + max(rows * 128, ring.a_bytes + columns * 128) <= ring.stage_bytes
 
 
@@ -134,9 +143,7 @@ def test_the_ring_fits_shared_memory_and_holds_all_that_wgmma_reads(route):
 def test_wmma_stages_fit_shared_memory(gpu, route):
     for _, plan in plans(gpu, route):
         config = product_of(plan)[0].kernel.config
-        shapes = [limits.wmma_tile_shape(config, operand) for operand in range(2)]
-        elements = sum(lines * (length + limits.WMMA_PADDING) for lines, length in shapes)
-        assert 2 * elements * config.stages <= gpu.shared_bytes
+        assert plan.route != "wmma" or 2 * config.stage_elements * config.stages <= gpu.shared_bytes
 
 
 def explain_linear(m, n, k, arch="sm_90"):

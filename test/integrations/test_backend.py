@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 import torch_tileops as tileops
 from support import KERNEL_DEVICE, as_tuple, run_python
-from torch_tileops.integrations import rewriting
+from torch_tileops.integrations import regions, rewriting
 from torch_tileops.runtime.geometry import TYPICAL_GPUS
 
 BF16 = torch.bfloat16
@@ -154,3 +154,101 @@ def test_it_is_found_by_name_without_an_import():
         print(sys.modules["torch_tileops"].backend.rewritten)
     """
     assert "deque([]" in run_python(code)
+
+
+def mlp(x, gate, up, down):
+    return x + F.linear(F.silu(F.linear(x, gate)) * F.linear(x, up), down)
+
+
+def block(x, up, down):
+    hidden = F.gelu(F.linear(F.layer_norm(x, x.shape[-1:]), up), approximate="tanh")
+    return F.layer_norm(x + F.linear(hidden, down), x.shape[-1:])
+
+
+def changed_meanwhile(x, w):
+    y = F.linear(x, w)
+    x.mul_(2)
+    return y.relu()
+
+
+def read_meanwhile(x, gate, up):
+    a, b = F.linear(x, gate), F.linear(x, up)
+    total = b.cumsum(0)
+    return a * b, total
+
+
+def loss_on_head(x, w, target):
+    return F.cross_entropy(F.linear(x, w).float(), target)
+
+
+def log_probabilities(x, w, target):
+    return F.linear(x, w).float().log_softmax(-1).gather(-1, target[:, None])
+
+
+def regions_of(function, args, backend=None, **options):
+    """The steps of each region that is taken, and the compiled function's result."""
+    lines = []
+
+    def rewriting_only(graph, _):
+        lines.extend(rewriting.rewrite(graph))
+        return graph
+
+    result = torch.compile(function, backend=backend or rewriting_only, fullgraph=True, **options)(
+        *args
+    )
+    found = [
+        line.partition("fuse(")[2].partition(")")[0]
+        for line in (*lines, *tileops.backend.rewritten)
+    ]
+    return list(filter(None, found)), result
+
+
+def tensors(shapes, device):
+    return [
+        (torch.randn(shape, device=device) / shape[1] ** 0.5).to(BF16).requires_grad_()
+        if len(shape) > 1
+        else torch.randint(100, shape, device=device)
+        for shape in shapes
+    ]
+
+
+X, UP, DOWN, HEAD = (4096, 512), (2048, 512), (512, 2048), (32000, 512)
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "expected"),
+    [
+        (mlp, [X, UP, UP, DOWN], ["linear, silu, linear, mul, linear, add"]),
+        (block, [X, UP, DOWN], ["linear, gelu, linear, add"]),
+        (loss_on_head, [X, HEAD, X[:1]], ["linear, float, cross_entropy"]),
+        (mlp, [(64, 512), UP, UP, DOWN], []),
+        (log_probabilities, [X, HEAD, X[:1]], []),
+        (lambda x, w: F.linear(x, w).float() * 2, [X, UP], []),
+        (lambda x, w: changed_meanwhile(x * 1, w), [X, UP], []),
+        (read_meanwhile, [X, UP, UP], []),
+    ],
+)
+def test_products_are_taken_with_the_steps_after_them_where_that_wins(function, shapes, expected):
+    assert regions_of(function, tensors(shapes, "meta"))[0] == expected
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes", "dynamic"),
+    [
+        (mlp, [(96, 64), (256, 64), (256, 64), (64, 256)], True),
+        (loss_on_head, [(96, 64), (300, 64), (96,)], False),
+    ],
+)
+def test_a_region_keeps_its_results_and_gradients(function, shapes, dynamic, device, monkeypatch):
+    monkeypatch.setattr(regions, "MIN_MULTIPLIES", 0)
+    monkeypatch.setattr(regions, "MIN_CLASSES", 0)
+    args = tensors(shapes, device)
+    inputs = [x for x in args if x.requires_grad]
+    taken, result = regions_of(function, args, tileops.backend, dynamic=dynamic)
+    found = [
+        (y, *torch.autograd.grad(y.float().square().sum(), inputs))
+        for y in (result, function(*args))
+    ]
+    assert len(taken) == 1
+    for ours, eager in zip(*found, strict=True):
+        assert (ours - eager).float().norm() < 0.02 * eager.float().norm()

@@ -105,12 +105,7 @@ ENTRIES = [
         lambda make: ((make(6, 8), make(10, 8) - 1, classes(make, 10, 6)), {}),
         reference=plain.linear_cross_entropy,
         samples=linear_cross_entropy_samples,
-        private_ops=(
-            "_linear_cross_entropy",
-            "_chunk_cross_entropy_forward",
-            "_cross_entropy_backward_",
-            "_rescale",
-        ),
+        private_ops=("_head_forward", "_head_backward", "_add_product"),
     ),
     Entry(
         "rope",

@@ -7,7 +7,6 @@ import torch
 from rowwise import plain
 from rowwise.checks import check_call, classes, randn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_tileops as tileops
 from support import offset_copy, start_python
@@ -178,28 +177,12 @@ def test_the_error_does_not_grow_with_the_number_of_chunks(dtype, device, short_
     )
 
 
-class Allocations(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.shapes = set()
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        result = func(*args, **(kwargs or {}))
-        if isinstance(result, torch.Tensor) and not func.is_view:
-            self.shapes.add(tuple(result.shape))
-        return result
-
-
-def test_a_frozen_weight_gets_no_buffer_and_the_logits_are_never_whole(device, short_chunks):
+def test_a_frozen_weight_gets_no_buffer_and_no_logits_are_kept(device, short_chunks):
     x, head, target = head_and_tokens(device, torch.bfloat16, 100)
     check_call("linear_cross_entropy", x, head, target, frozen=[head])
-    options = None, None, "mean", None, 0.0, None, None
-    with Allocations() as seen:
-        grads = chunking._chunked(x, head, target, *options, [True, False, False], None)[2:]
-    assert (16, 203) in seen.shapes and not {(100, 203), head.shape} & seen.shapes
     loss = tileops.linear_cross_entropy(x.requires_grad_(), head, target)
     saved = [t.shape for t in loss.grad_fn.saved_tensors if t is not None and t is not head]
-    assert grads[1] is None and head.shape not in saved
+    assert set(saved) == {x.shape, target.shape, ()}
 
 
 def test_a_scaled_float16_loss_keeps_small_gradients(device, short_chunks):

@@ -50,8 +50,7 @@ def plans(target, x):
         "mixed rms_norm backward": norms.plan_backward(
             target, dense(rows, width), x, 1, None, per_row, weight, 0.0, like, F32, None
         ),
-        "cross_entropy backward in place": plan_loss_backward(True, target, x, *saved),
-        "cross_entropy backward": plan_loss_backward(False, target, x, *saved),
+        "cross_entropy backward": plan_loss_backward(target, x, *saved),
     }
 
 
@@ -186,8 +185,8 @@ def test_a_decline_names_the_fault(x, weight, reason):
 
 def test_chunks_are_even_and_bounded():
     for tokens in (1, 1000, 1025, 4096, 8192, 8193, 100_000):
-        for features in (64, 768, 4096, 16384):
-            size = chunk_size(tokens, features, trains_weight=True)
-            assert chunk_size(tokens, features, trains_weight=False) <= 1024
-            assert 0 < size <= min(tokens, 4096) and size <= max(features, 1024, tokens // 4 + 128)
-            assert tokens <= 1024 or 512 < size < tokens
+        for token_bytes in (128, 64_000, 303_872, 2**21, 2**31):
+            size = chunk_size(tokens, token_bytes, trains_weight=True)
+            assert chunk_size(tokens, token_bytes, trains_weight=False) <= 1024
+            assert 0 < size <= min(tokens, 4096) and (size == 1 or size * token_bytes < 1.2 * 2**30)
+            assert 2 * size >= min(tokens, 4096, 2**30 // token_bytes)

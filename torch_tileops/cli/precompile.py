@@ -13,7 +13,7 @@ import torch
 from tqdm import tqdm
 
 from ..runtime import build, dispatch, geometry, kernels, modes, store
-from ..runtime.explanation import first_op
+from ..runtime.explanation import every_op, first_op
 from ..runtime.op import Op
 from ..runtime.plan import KernelSpec, Plan
 from . import cache
@@ -69,8 +69,10 @@ def sample_plans(
         if dtypes and dtype not in dtypes:
             continue
         for call in samples.calls(partial(_meta_tensor, dtype=dtype), dtype):
-            if reached := first_op(call):
-                op, args = reached
+            first = first_op(call)
+            for op, args in (
+                every_op(call, True) if first and first[0].steps else filter(None, [first])
+            ):
                 for route in (None, *op.routes):
                     plan = dispatch.plan_call(op, args, gpu, modes.Mode("force", route))
                     if isinstance(plan, Plan):

@@ -67,6 +67,11 @@ class Recording:
         self.spelled = ""
         self.spellings: dict[Term, str] = {}
         """What the function called that is being recorded, and the same for each node."""
+        self.has_gradients = torch.is_grad_enabled()
+        self.steps: list[Any] = []
+        """With products: what puts tensors into memory ahead of the results. See `products`."""
+        self.made: dict[Any, Any] = {}
+        """The results of those steps, by what was asked for."""
         self._inputs: dict[Any, Term] = {}
 
     def symbol(self, x: Tensor) -> Symbol:
@@ -80,6 +85,10 @@ class Recording:
             term = self._input(id(x), Leaf(x, dims), Kind(x.dtype, _rank(dims), on_host))
             self.symbols[id(x)] = Symbol(x, term, dims, x.requires_grad, is_given=True)
         return self.symbols[id(x)]
+
+    def leaf(self, source: Tensor, dims: Dims) -> Term:
+        """For a tensor that one of the `steps` makes."""
+        return self._input((id(source), dims), Leaf(source, dims), Kind(source.dtype, _rank(dims)))
 
     def term(self, operand: Any) -> Term:
         if isinstance(operand, Tensor):

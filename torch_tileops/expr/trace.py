@@ -11,12 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..runtime import compat
 from ..runtime.kernels import collector_paused
-from ..runtime.operands import HALVES
+from ..runtime.operands import HALVES, autocasts
 from ..runtime.registry import OPS
 from . import intrinsics, tracers
 from .composites import COMPOSITES
 from .numbers import value_of
 from .operations import FAST
+from .products import PRODUCTS, TRANSPOSES
 from .recording import Recording
 from .refusal import refuse
 from .spellings import INTRINSICS, MOVES, STEPS, device_of
@@ -70,6 +71,7 @@ AUTOCAST_WIDENS = frozenset(
 )
 UNTRIED = ("layer_norm", "rms_norm", *FAST)
 """They have a shape as an argument, or are not PyTorch's."""
+UNTRIED_STEPS = MOVES | PRODUCTS | TRANSPOSES
 
 
 class Tracer(TorchFunctionMode):
@@ -101,7 +103,7 @@ class Tracer(TorchFunctionMode):
         if spelled in READS:
             refuse(READS[spelled])
 
-        name, is_in_place = _canonical(spelled)
+        name, is_in_place = canonical(spelled)
         if args and isinstance(args[0], Tensor):
             symbol = r.symbol(args[0])
             if name in METADATA:
@@ -113,8 +115,10 @@ class Tracer(TorchFunctionMode):
         if spelled in STATELESS:
             compat.tree_map_only(Tensor, r.symbol, args)
             return func(*map(value_of, args), **kwargs)
-        if not any(name in table for table in (STEPS, MOVES, COMPOSITES)):
+        if not any(name in table for table in (STEPS, UNTRIED_STEPS, COMPOSITES)):
             refuse(name)
+        if is_in_place and name in PRODUCTS | TRANSPOSES:
+            refuse(spelled)
         if kwargs.pop("out", None) is not None:
             refuse(f"{name} with out=")
         r.spelled = r.spelled if self._depth else name
@@ -123,7 +127,9 @@ class Tracer(TorchFunctionMode):
         names_dtype = any(isinstance(x, torch.dtype) for x in (*args, *kwargs.values()))
         if name in AUTOCAST_WIDENS and self._autocasts() and not (is_in_place or names_dtype):
             args, kwargs = compat.tree_map_only(Tensor, self._widened, (args, kwargs))
-        is_tried = not self._depth and name not in MOVES and name not in UNTRIED
+        if name in PRODUCTS and self._autocasts():
+            args, kwargs = compat.tree_map_only(Tensor, self._narrowed, (args, kwargs))
+        is_tried = not self._depth and name not in UNTRIED_STEPS and name not in UNTRIED
         tried = _try(func, args, kwargs) if is_tried else None
         is_tried &= not (name in COMPOSITES and self._autocasts())  # Its steps may be widened.
         if name == "where" and func is Tensor.where:
@@ -140,7 +146,7 @@ class Tracer(TorchFunctionMode):
         try:
             if name in COMPOSITES:
                 return self._inside(COMPOSITES[name], args, kwargs)
-            return (STEPS.get(name) or MOVES[name])(self.recording, *args, **kwargs)
+            return (STEPS.get(name) or UNTRIED_STEPS[name])(self.recording, *args, **kwargs)
         except TypeError:
             refuse(f"{name} with these arguments")
 
@@ -170,6 +176,11 @@ class Tracer(TorchFunctionMode):
     def _widened(self, x: Tensor) -> Tensor:
         return self.recording.apply("widen", x) if x.dtype in HALVES else x
 
+    def _narrowed(self, x: Tensor) -> Tensor:
+        return (
+            MOVES["to"](self.recording, x, torch.get_autocast_dtype("cuda")) if autocasts(x) else x
+        )
+
     def _overwrite(self, name: str, target: Tensor, result: Tensor) -> Tensor:
         r = self.recording
         symbol = r.symbol(target)
@@ -184,7 +195,7 @@ class Tracer(TorchFunctionMode):
         return target
 
 
-def _canonical(spelled: str) -> tuple[str, bool]:
+def canonical(spelled: str) -> tuple[str, bool]:
     """A function's name in our tables, and whether it works in place."""
     name = ALIASES.get(spelled, spelled).removeprefix("special_")
     if name.startswith("__"):

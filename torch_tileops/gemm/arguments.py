@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from ..elementwise.planner import kind_of
-from ..expr.types import Kind, Rank, formula_for
+from ..expr.types import Formula, Kind, Rank, checked_numbers, formula_for, types_of
 from ..runtime.dims import coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.layout import expanded_strides
 from ..runtime.operands import HALVES, range_of
 from ..runtime.plan import Decline, Plan, Reference
-from . import formulas
+from . import accumulating, formulas
 from .fused import Layer, with_biases
 from .planner import plan_products
 from .problem import Matrix, Problem, Site, matrix_of
@@ -123,7 +123,15 @@ def fused(name: str, layer: Layer, target: Target, *args: Any) -> Answer:
         else:
             return Decline("an operand of the epilogue has rows that are not evenly spaced")
     problem = problem._replace(formula=formula, operands=tuple(operands), is_fused=True)
-    return plan_products(target, problem)
+    plan = plan_products(target, problem)
+    if isinstance(plan, Decline):
+        return plan
+    checked = checked_numbers(formula.expression, formula.types)
+    numbers = [
+        (given[i - len(pairs)], ends) for i, *ends in checked if len(pairs) <= i < len(kinds)
+    ]
+    bounds = [y for x, ends in numbers if isinstance(x, Scalar) for y in x.within(*ends)]
+    return plan._replace(bounds=tuple(bounds))
 
 
 def _site(x: Geometry, shape: tuple[int, ...]) -> Site | None:
@@ -134,6 +142,33 @@ def _site(x: Geometry, shape: tuple[int, ...]) -> Site | None:
     (_, row_stride), *others = _leading(Geometry(shape, strides, x.dtype)) or [(1, 0)]
     column_stride = strides[-1] if shape[-1] > 1 else 0
     return None if others else Site(x.address, x.misalignment, x.dtype, row_stride, column_stride)
+
+
+def add_product(
+    target: Target,
+    name: str,
+    a: Geometry,
+    b: Geometry,
+    factor: Geometry | None,
+    read: int,
+    written: int,
+    *parts: Geometry,
+) -> Answer:
+    problem = _product(name, 2, a, b, None, None)
+    if isinstance(problem, Decline):
+        return problem
+    given = [*parts[:read], *filter(None, [factor])]
+    expression = accumulating.epilogue(parts[0].dtype, read, bool(factor), written)
+    kinds = Kind(torch.float32, Rank.DIMENSIONED), *map(kind_of, given)
+    formula = Formula(expression, types_of(expression, kinds, torch.float32))
+    sites = tuple([site for x in given if (site := _site(x, problem.shape))])
+    if len(sites) < len(given):
+        return MISMATCH
+    problem = problem._replace(formula=formula, operands=sites, is_fused=True)
+    placed = writing_to(problem, *parts[:written])
+    if isinstance(placed, Decline):
+        return placed
+    return plan_products(target, placed._replace(is_in_place=bool(read)))
 
 
 def linear_backward(target: Target, grad: Geometry, x: Geometry, weight: Geometry) -> Answer:
@@ -160,7 +195,9 @@ def _product(
     left = matrix_of(a, (batch, m, k), (a.strides[0], a.strides[-2], a.strides[-1]))
     right = matrix_of(b, (batch, n, k), (b.strides[0], b.strides[-1], b.strides[-2]))
     shape, out_dtype = (*a.shape[:-1], n), out_dtype or a.dtype
-    problem = Problem(name, a.dtype, batch, m, n, k, left, (right,), shape, formulas.rounded(out_dtype))
+    problem = Problem(
+        name, a.dtype, batch, m, n, k, left, (right,), shape, formulas.rounded(out_dtype)
+    )
     return problem if out is None else writing_to(problem, out)
 
 
@@ -173,7 +210,7 @@ def writing_to(problem: Problem, *outs: Geometry) -> Problem | Decline:
         if others or pitch < problem.n or (problem.n > 1 and out.strides[-1] != 1):
             return Decline("the rows of out are not contiguous and evenly spaced")
         results.append(Site(out.address, out.misalignment, dtype, pitch))
-    return problem._replace(results=tuple(results), is_in_place=bool(problem.operands))
+    return problem._replace(results=tuple(results))
 
 
 def _check_dtypes(a: Geometry, b: Geometry, out_dtype: DType) -> Decline | None:

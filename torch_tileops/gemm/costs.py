@@ -11,39 +11,40 @@ from typing import NamedTuple
 from ..expr.types import Formula
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
-from .params import LINE_BYTES, STRIP_ROWS, Tiling
+from .params import LINE_BYTES, Tiling
 from .problem import Matrix, Problem
 
 
 class Rates(NamedTuple):
     """Those of the WGMMA kernel. A step is one line's worth of K."""
 
-    launch: float = 2.3
+    launch: float = 2.21
     """Of a kernel with next to nothing to do."""
-    pair: float = 0.3
-    """More for one in clusters."""
-    read: float = 3.5e-7
-    write: float = 5e-7
+    pair_m: float = 0.3
+    pair_n: float = 0.05
+    """More for one in clusters along M, or along N."""
+    read: float = 3.3e-7
+    write: float = 3.3e-7
     """For each byte of the GPU's memory."""
-    tensor: float = 2e-5
+    reread: float = 0.1
+    """The share that is read again, of an operand that many clusters want."""
+    tensor: float = 1.92e-5
     """A step, for each element of the tile."""
-    shared: float = 1e-5
-    """More for each line that WGMMA reads from shared memory."""
-    least: float = 0.085
+    boost: float = 0.2
+    """The share of that which a higher clock saves, times the share of idle multiprocessors."""
+    least: float = 0.067
     """No step is shorter."""
-    barrier: float = 0.01
-    """For each stage, however deep."""
-    load: float = 1.56e-3
+    load: float = 1.44e-3
     """For each line of a box, while every multiprocessor loads."""
-    straddle: float = 1.6
-    multicast: float = 0.6
+    straddle: float = 1.54
+    multicast: float = 0.79
     """Factors on that, for a line that spans two in the L2, and for one that a pair shares."""
-    store: float = 1.8e-5
+    store: float = 2.2e-5
     """For each byte that a tile's epilogue moves."""
-    exposed: float = 0.3
+    exposed: float = 0.49
     """The share of an epilogue that ping-pong does not hide."""
-    merge: float = 0.85
-    partial: float = 6e-7
+    merge: float = 0.4
+    partial: float = 7.6e-7
     """The second launch, and each byte of the partial sums."""
 
 
@@ -71,8 +72,9 @@ CUBLAS_RATES = {1: (1.48e6, 72e6), 2: (2.35e6, 128e6)}
 """Bytes and multiplications per microsecond, by whether all its lines start on 4 bytes."""
 
 
-def _memory(p: Problem, rates: Rates = RATES) -> float:
-    read = p.a.bytes + p.b.bytes * len(p.bs)
+def _memory(p: Problem, rates: Rates = RATES, down: int = 1, across: int = 1) -> float:
+    read = p.a.bytes * (1 + rates.reread * (1 - 1 / across))
+    read += p.b.bytes * len(p.bs) * (1 + rates.reread * (1 - 1 / down))
     return read * rates.read + p.batch * p.m * p.n * p.element_bytes * rates.write
 
 
@@ -88,29 +90,36 @@ def _instructions(formula: Formula) -> int:
 
 def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling], float]:
     """With the work that all tilings share done once."""
-    memory, sms, m, products = _memory(p, rates) ** 3, gpu.sms, p.m, len(p.bs)
+    sms, m, products, line = gpu.sms, p.m, len(p.bs), LINE_BYTES // p.b.itemsize
     a_line, b_line = [
         rates.load * (rates.straddle if x.line_stride * x.itemsize % LINE_BYTES else 1)
         for x in (p.a, p.b)
     ]
     element = rates.store * p.element_bytes + INSTRUCTION * _instructions(p.formula)
+    memory = functools.cache(functools.partial(_memory, p, rates))
 
     def estimate(tiling: Tiling) -> float:
-        _, tile, width, splits, pairs, (rows, columns, lines, _, turns), _ = tiling
-        ctas = math.prod(tiling.clusters(m, p.n)) * p.batch * splits << sum(pairs)
+        _, tile, width, splits, (pair_m, pair_n), (rows, columns, lines, _, turns), _ = tiling
+        down, across = tiling.clusters(m, p.n)
+        ctas = down * across * p.batch * splits << pair_m + pair_n
         height, waves = min(rows, m), ceil_div(ctas, sms)
-        loads = a_line * (height if p.a.k_major else rows) * rates.multicast ** pairs[1]
-        loads += b_line * width * products * rates.multicast ** pairs[0]
-        tensor = rates.tensor * rows * columns + rates.shared * rows * (1 + columns / STRIP_ROWS)
-        step = max(tensor, rates.least, loads * min(ctas / sms, 1))
-        mainloop = ceil_div(p.k, tile.depth * splits) * (step * lines + rates.barrier)
+        of_b = width * b_line
+        if width % line and not p.b.k_major:
+            of_b = line * ceil_div(width, line) * rates.load * rates.straddle
+        loads = a_line * (height if p.a.k_major else rows) * rates.multicast**pair_n
+        loads += of_b * products * rates.multicast**pair_m
+        tensor = rates.tensor * rows * columns * (1 - rates.boost * (1 - ctas / (waves * sms)))
+        step = math.cbrt(tensor**3 + (loads * min(ctas / sms, 1)) ** 3 / 4)
+        step = max(step, rates.least, loads * min(ctas / sms, 1))
+        mainloop = ceil_div(p.k, tile.depth * splits) * step * lines
         epilogue = height * width * (element if splits == 1 else 4 * products * rates.store)
         busy = waves * (mainloop + epilogue)
         if turns > 1:
             turn = max(mainloop + rates.exposed * epilogue, epilogue)
             busy = (waves - 1) * turn + mainloop + epilogue
         # The slower of the two limits counts, and the other a little if it is close.
-        time = rates.launch + rates.pair * sum(pairs) + math.cbrt(busy**3 + memory)
+        time = math.cbrt(busy**3 + memory(down, across) ** 3)
+        time += rates.launch + rates.pair_m * pair_m + rates.pair_n * pair_n
         return time + _merge(p, splits, rates) if splits > 1 else time
 
     return estimate

@@ -61,7 +61,9 @@ def finish_cells(
         for i, read in enumerate(epilogue.reads)
     ]
     results = evaluate(epilogue, sums, operands)
-    for view, dtype, words in zip(sink.results, epilogue.formula.output_dtypes, results, strict=True):
+    for view, dtype, words in zip(
+        sink.results, epilogue.formula.output_dtypes, results, strict=True
+    ):
         elements = split_elements(words, dtype.itemsize, len(cells))
         for cell, element in zip(cells, elements, strict=True):
             address = address_in(view, cell.line, 0) + Int64(cell.column) * dtype.itemsize

@@ -20,7 +20,6 @@ from ..primitives.sync import read_lane
 from . import staging as staged
 from .epilogue import Cell, address_in, evaluate, load_cell, values_of
 from .params import (
-    BOXES,
     COLUMN,
     HALF_BYTES,
     LINE_BYTES,
@@ -55,7 +54,7 @@ def blocks_of(
     first = item.row + group * (config.strips * STRIP_ROWS) + warp * WARP_ROWS
     columns = cutlass.min(p.sink.n - item.column, p.work.width)
     return [
-        Block(item.plane, row, Int64(item.plane) * p.sink.m + row, item.column, p.sink.m - row, columns)
+        Block(Int64(item.plane) * p.sink.m + row, item.column, p.sink.m - row, columns)
         for row in [first + i * STRIP_ROWS for i in range(config.strips)]
     ]
 
@@ -66,9 +65,12 @@ def _chunks(config: WgmmaConfig) -> list[Chunk]:
     return [Chunk(strip, start, min(span, width - start)) for strip, start in starts]
 
 
-def _buffer(config: WgmmaConfig, staging: Value, operand: int | None = None) -> Value:
-    """An operand's, or the results'."""
-    return staging + config.epilogue.reads[:operand].count(VECTORS) * config.buffer_bytes
+def _buffer(
+    config: WgmmaConfig, staging: Value, operand: int | None = None, chunk: int = 0
+) -> Value:
+    """An operand's for a chunk, or the results'."""
+    before = config.epilogue.reads[:operand].count(VECTORS) * config.ahead
+    return staging + (before + chunk % config.ahead) * config.buffer_bytes
 
 
 def prepare(config: WgmmaConfig, sink: Sink, blocks: list[Block], staging: Value) -> list[Any]:
@@ -89,13 +91,30 @@ def prepare(config: WgmmaConfig, sink: Sink, blocks: list[Block], staging: Value
         elif read == VECTORS:
             _prefetch(config, sink.operands[i], blocks)
         early.append([load_cell(epilogue, sink, i, cell) for cell in cells])
-    _fetch(config, sink, blocks, _chunks(config)[0], staging)
+    for number in range(config.ahead):
+        _fetch(config, sink, blocks, number, staging)
     return early
 
 
 def _prefetch(config: WgmmaConfig, view: View, blocks: list[Block]) -> None:
     half, row = divide_unsigned(cute.arch.lane_idx(), WARP_ROWS)
     line = LINE_BYTES // HALF_BYTES
+    if config.knobs[0] == 0:
+        return
+    if config.knobs[0] == 2:
+        from ..primitives.ptx import inline
+
+        for i in range(0, len(blocks), 2):
+            block, down = blocks[i], row + half * STRIP_ROWS
+            address = address_in(view, block.line + down, 0) + Int64(block.column) * HALF_BYTES
+            ok = (down < block.rows) & (block.columns > 0) & (half < len(blocks))
+            inline(
+                "@$2 cp.async.bulk.prefetch.L2.global [$0], $1;",
+                [],
+                [address, block.columns * 2, ok],
+                pure=False,
+            )
+        return
     for block in blocks:
         for start in range(0, config.tile.columns, 2 * line):
             at = start + half * line
@@ -104,15 +123,17 @@ def _prefetch(config: WgmmaConfig, view: View, blocks: list[Block]) -> None:
 
 
 def _fetch(
-    config: WgmmaConfig, sink: Sink, blocks: list[Block], chunk: Chunk, staging: Value
+    config: WgmmaConfig, sink: Sink, blocks: list[Block], number: int, staging: Value
 ) -> None:
+    """One group of copies, which past the last chunk is empty."""
     if VECTORS not in config.epilogue.reads:
         return
     cute.arch.sync_warp()
-    for i, read in enumerate(config.epilogue.reads):
-        if read == VECTORS:
-            buffer = _buffer(config, staging, i)
-            staged.fetch(config.span, sink.operands[i], blocks[chunk.strip], chunk.start, buffer)
+    for strip, start, _ in _chunks(config)[number:][:1]:
+        for i, read in enumerate(config.epilogue.reads):
+            if read == VECTORS:
+                buffer = _buffer(config, staging, i, number)
+                staged.fetch(config.span, sink.operands[i], blocks[strip], start, buffer)
     async_copy.commit_vectors()
 
 
@@ -123,31 +144,27 @@ def finish(
     sums: list[Value],
     early: list[Any],
     staging: Value,
-    out_map: Any,
 ) -> None:
     epilogue, chunks, width = config.epilogue, _chunks(config), config.tile.columns
     buffer, row_words = _buffer(config, staging), []
     for number, chunk in enumerate(chunks):
         block = blocks[chunk.strip]
         if VECTORS in epilogue.reads:
-            async_copy.wait_for_vectors(0)
+            async_copy.wait_for_vectors(config.ahead - 1)
             cute.arch.sync_warp()
         operands = [
-            _operand(config, sink, i, block, chunk, loads, staging) for i, loads in enumerate(early)
+            _operand(config, sink, i, block, chunk, loads, _buffer(config, staging, i, number))
+            for i, loads in enumerate(early)
         ]
-        if number + 1 < len(chunks):
-            _fetch(config, sink, blocks, chunks[number + 1], staging)
+        _fetch(config, sink, blocks, number + config.ahead, staging)
         first = chunk.strip * config.strip_sums + chunk.start // 2
-        own = [sums[first + i * width // 2 :][: chunk.columns // 2] for i in range(epilogue.products)]
+        own = [
+            sums[first + i * width // 2 :][: chunk.columns // 2] for i in range(epilogue.products)
+        ]
         for i, words in enumerate(evaluate(epilogue, own, operands)):
             write, view = epilogue.writes[i], sink.results[i]
             if write == VECTORS:
                 staged.store_vectors(config.span, view, block, chunk.start, words, buffer)
-            elif write == BOXES:
-                # After an odd number of boxes, the next tile starts with the buffer used last.
-                pending = 0 if number == 0 and len(chunks) % 2 else 1
-                own_buffer = buffer + number % 2 * config.buffer_bytes
-                staged.store_box(out_map, block, chunk.start, words, own_buffer, pending)
             elif write != SHIFTED:
                 size, count = epilogue.formula.output_dtypes[i].itemsize, 1 + (write == PAIRS)
                 runs = split_elements(words, size * count, chunk.columns // 2 // count)
@@ -166,7 +183,7 @@ def _operand(
     block: Block,
     chunk: Chunk,
     early: list[list[Value]],
-    staging: Value,
+    buffer: Value,
 ) -> list[Value]:
     epilogue = config.epilogue
     read, size = epilogue.reads[i], epilogue.operand_dtypes[i].itemsize
@@ -181,7 +198,7 @@ def _operand(
             loads += 2 * [[read_lane(word, pair % WARP + quarter) for word in held]]
         return values_of(epilogue, i, loads, 2)
     if read == VECTORS:
-        words = staged.load_fetched(config.span, chunk.columns, _buffer(config, staging, i))
+        words = staged.load_fetched(config.span, chunk.columns, buffer)
         return values_of(epilogue, i, [[word] for word in words], 2)
     count, view = 1 + (read == PAIRS), sink.operands[i]
     places = _places(view, block, chunk, count, size if read == PAIRS else view.column_bytes)

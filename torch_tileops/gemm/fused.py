@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ..elementwise import ops as elementwise
+from ..elementwise import fused as elementwise
 from ..expr.evaluate import as_returned
 from ..expr.graph import Builder, Expression
 from ..runtime import store
@@ -17,6 +17,9 @@ from ..runtime.registry import OPS, define, registration_lock
 from . import ROUTES
 
 _arguments = Deferred(__package__, "arguments")
+_ops = torch.ops.tileops
+
+BARE = Expression(1, (), (0,))
 
 
 class Layer(NamedTuple):
@@ -35,8 +38,16 @@ class Layer(NamedTuple):
         return x, [(rest.pop(0), rest.pop(0) if has else None) for has in self.biases], rest
 
     @property
-    def arguments(self) -> int:
-        return 1 + len(self.biases) + sum(self.biases) + len(self.are_tensors)
+    def first_operand(self) -> int:
+        return 1 + len(self.biases) + sum(self.biases)
+
+    @property
+    def is_bare(self) -> bool:
+        """Whether it is no more than `F.linear`."""
+        return self.epilogue == BARE
+
+    def flops(self, x: Tensor, weight: Tensor, *_: Any) -> int:
+        return 2 * x.numel() * len(weight) * len(self.biases)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -52,30 +63,36 @@ def with_biases(layer: Layer) -> Expression:
     return builder.finish(outputs, [*sums, *biases.values(), *operands])
 
 
-def declare(label: str, layer: Layer, overwrites: bool = False) -> Any:
-    """An overload without a gradient. One that `overwrites` takes its results as further arguments,
-    of which each may be an operand too, and returns nothing."""
-    name = f"_{label}_{store.fingerprint([repr((layer, overwrites)).encode()])[:16]}"
+@functools.lru_cache(maxsize=4096)
+def declare(label: str, layer: Layer) -> Any:
+    """An overload without a gradient."""
+    name = f"_{label}_{store.fingerprint([repr(layer).encode()])[:16]}"
+    are_tensors = (True,) * layer.first_operand + layer.are_tensors
+    results = ", ".join(["Tensor"] * len(layer.epilogue.outputs))
     with registration_lock:
         if name not in OPS:
-            are_tensors = [True] * (layer.arguments - len(layer.are_tensors)) + [*layer.are_tensors]
-            formals = [f"{'Tensor' if flag else 'Scalar'} x{i}" for i, flag in enumerate(are_tensors)]
-            returns = ["Tensor"] * len(layer.epilogue.outputs)
             op = Op(
-                f"{name}({', '.join(formals)}) -> ({', '.join(returns)})",
+                f"{name}({elementwise.formals(are_tensors)}) -> ({results})",
                 functools.partial(_arguments.fused, label, layer),
                 ROUTES,
-                reference=functools.partial(_separately, label, layer),
-                run_time=tuple([f"x{i}" for i, flag in enumerate(are_tensors) if not flag]),
+                reference=functools.partial(separately, label, layer),
+                run_time=elementwise.numbers(are_tensors),
                 takes_cpu_scalars=True,
                 part_of=label,
-                flops=lambda x, weight, *_: 2 * x.numel() * len(weight) * len(layer.biases),
+                flops=layer.flops,
             )
             define(op)
     return OPS[name].overload
 
 
-def _separately(label: str, layer: Layer, *args: Any) -> Any:
+def run(label: str, layer: Layer, *args: Any) -> tuple[Tensor, ...]:
+    if layer.is_bare:
+        return (_ops.linear.default(*args),)
+    results = declare(label, layer)(*args)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def separately(label: str, layer: Layer, *args: Any) -> Any:
     """cuBLAS, and then one kernel of ours."""
     x, weights, operands = layer.split(args)
     values = [F.linear(x, weight, bias) for weight, bias in weights] + operands

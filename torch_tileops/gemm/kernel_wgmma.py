@@ -15,7 +15,7 @@ from ..primitives.sync import follow_previous_kernel, wait_at
 from ..runtime.compiler import Program
 from . import epilogue_wgmma, mainloop_wgmma, scheduler
 from .epilogue import sink_types
-from .params import BARRIER_BYTES, BOXES, MAX_STAGES, Ring, WgmmaConfig, WgmmaParams
+from .params import BARRIER_BYTES, MAX_STAGES, Ring, WgmmaConfig, WgmmaParams
 
 ARCH = 90
 REGISTERS = {8: (40, 232), 12: (32, 160)}
@@ -26,14 +26,14 @@ REGISTERS = {8: (40, 232), 12: (32, 160)}
 def wgmma_kernel(
     a_map: GridConstant[TensorMap],
     b_map: GridConstant[TensorMap],
-    third_map: GridConstant[TensorMap],
+    gate_map: GridConstant[TensorMap],
     p: WgmmaParams,
     config: Constexpr,
 ) -> None:
     """One warp streams tiles into a ring of stages, and consumer warpgroups multiply them.
 
     The consumers either share each tile's rows, or take whole tiles in turns, so that one's
-    epilogue runs beside the other's products. The third map is a gate's second B, or the result.
+    epilogue runs beside the other's products. The third map is a gate's second B.
 
     A stage may hold fewer rows of a K-major operand than WGMMA reads. The rest is whatever follows
     in the stage, which the planner makes long enough, and reaches only sums that are dropped.
@@ -42,7 +42,7 @@ def wgmma_kernel(
     # Unless it is passed through a shuffle, the assembler works the address out in every step.
     start = cute.arch.make_warp_uniform(address_of(cute.arch.get_dyn_smem(Int64, alignment=1024)))
     pipeline = Pipeline(start, start + BARRIER_BYTES // 2, p.ring.stages, Int32(0), Int32(0))
-    maps = (a_map.get_ptr(), b_map.get_ptr(), third_map.get_ptr())
+    maps = (a_map.get_ptr(), b_map.get_ptr(), gate_map.get_ptr())
     is_paired = scheduler.is_paired(p.work)
     if warp == 0:
         if prims.elect_sync():
@@ -64,7 +64,7 @@ def wgmma_kernel(
     else:
         if const_expr(config.trades_registers):
             prims.setmaxregister(REGISTERS[config.consumer_warps][1], "increase")
-        _consume(config, p, maps[2], pipeline, warp)
+        _consume(config, p, pipeline, warp)
 
 
 @cute.jit
@@ -81,9 +81,7 @@ def _produce(config: Constexpr, p: WgmmaParams, maps: Any, pipeline: Pipeline) -
 
 
 @cute.jit
-def _consume(
-    config: Constexpr, p: WgmmaParams, out_map: Any, pipeline: Pipeline, warp: Int32
-) -> None:
+def _consume(config: Constexpr, p: WgmmaParams, pipeline: Pipeline, warp: Int32) -> None:
     staging = pipeline.full + BARRIER_BYTES + warp * config.staging_bytes
     first, end, step = scheduler.own_items(p.work)
     group, turn = warp >> 2, Int32(0)
@@ -102,9 +100,7 @@ def _consume(
         next_turn = 2 - turn, index + step < end
         pipeline, sums = mainloop_wgmma.multiply(config, p, item, pipeline, group, next_turn)
         if blocks[0].rows > 0:
-            epilogue_wgmma.finish(config, p.sink, blocks, sums, early, staging, out_map)
-    if const_expr(BOXES in config.epilogue.writes):
-        async_copy.wait_for_stores(0)  # Shared memory must outlive the stores that read it.
+            epilogue_wgmma.finish(config, p.sink, blocks, sums, early, staging)
 
 
 def program(config: WgmmaConfig, arch: int) -> Program:

@@ -10,16 +10,12 @@ from ..runtime.plan import KernelSpec, Launch, PlanBuilder, TensorMap, ceil_div
 from . import formulas
 from .accesses import epilogue_of
 from .params import (
-    BOXES,
-    HALF_BYTES,
     LINE_BYTES,
     MAX_STAGES,
     MERGE_COLUMNS,
     MERGE_LOADS,
     MERGE_THREADS,
     VECTOR,
-    VECTORS,
-    WARP_ROWS,
     Lines,
     MergeParams,
     Ring,
@@ -42,7 +38,7 @@ CTA_RESERVE = 512
 """A multiprocessor has 1 KiB more than one CTA may use, and reserves as much for each CTA."""
 MAX_MERGE_SHIFT = 4
 """With 16 lanes on the splits, a warp still reads whole 32-byte sectors."""
-USES_BOXES = True
+KNOBS = 1, (1, 0)
 
 
 def multiply(gpu: Gpu, p: Problem, route: str, tiles: Tiling, builder: PlanBuilder) -> list[Launch]:
@@ -110,13 +106,10 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
     a, b, (rows, columns, depth), shape = p.a, p.b, tiles.tile, tiles.shape
     # Partial sums have padded rows, so their pairs may run past an odd edge.
     epilogue = epilogue_of(p._replace(n=p.results[0].row_stride) if work.splits > 1 else p)
-    is_whole = tiles.width == shape.columns and columns % 64 == 0
-    if USES_BOXES and is_whole and epilogue.writes == (VECTORS,) and VECTORS not in epilogue.reads:
-        epilogue = epilogue._replace(writes=(BOXES,))
-    config = WgmmaConfig(p.dtype, (a.k_major, b.k_major), tiles.tile, epilogue, *shape[3:])
+    config = WgmmaConfig(p.dtype, (a.k_major, b.k_major), tiles.tile, epilogue, *shape[3:], *KNOBS)
 
     a_rows = min(rows, p.m) if a.k_major else rows
-    b_rows = tiles.width if b.k_major else columns
+    b_rows = tiles.width if b.k_major else round_up(columns, config.line)
     # A gate's first B keeps its whole width, since WGMMA reads the two as one.
     b_reach = shape.columns - columns + b_rows
     a_bytes, b_bytes = [round_up(count, 8) * LINE_BYTES for count in (a_rows, b_reach)]
@@ -135,8 +128,11 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
 
     maps = [_operand_map(a, a_rows, tiles.pairs[1])]
     maps += [_operand_map(x, b_rows, tiles.pairs[0]) for x in p.bs]
-    maps.append(_result_map(p) if BOXES in epilogue.writes else maps[0])
-    params = (*maps[:3], WgmmaParams(ring, (a.matrices - 1, b.matrices - 1), work, _sink(p)))
+    params = (
+        *maps[:2],
+        maps[-1],
+        WgmmaParams(ring, (a.matrices - 1, b.matrices - 1), work, _sink(p)),
+    )
     spec = KernelSpec(name, f"{__package__}.kernel_wgmma", config)
     shared_bytes = fixed + stages * stage_bytes
     return Launch(spec, clusters * cluster, config.threads, params, cluster, shared_bytes)
@@ -148,10 +144,3 @@ def _operand_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:
     box = line, (rows if x.k_major else line) >> is_shared, 1
     sizes = x.length, x.lines, x.matrices
     return TensorMap(x.address, x.itemsize, sizes, strides, box, LINE_BYTES)
-
-
-def _result_map(p: Problem) -> TensorMap:
-    (y,) = p.results
-    strides = y.row_stride * HALF_BYTES, p.m * y.row_stride * HALF_BYTES
-    box = LINE_BYTES // HALF_BYTES, WARP_ROWS, 1
-    return TensorMap(y.address, HALF_BYTES, (p.n, p.m, p.batch), strides, box, LINE_BYTES)

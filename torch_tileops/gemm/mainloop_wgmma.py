@@ -54,7 +54,10 @@ def _load_stage(
         for i, addresses in enumerate(tiles):
             depth = k + i * config.line
             for product in range(config.epilogue.products if operand else 1):
-                tile, view = addresses[operand] + (product * rows + line) * LINE_BYTES, operand + product
+                tile, view = (
+                    addresses[operand] + (product * rows + line) * LINE_BYTES,
+                    operand + product,
+                )
                 if config.k_major[operand]:
                     copy(tile, maps[view], (depth, first + line, batch), barrier)
                     continue

@@ -42,8 +42,8 @@ NUMBER, ROW, COLUMN = "number", "row", "column"
 """An epilogue's operand that is a kernel parameter, or has one value for each row or column."""
 SINGLY, PAIRS, VECTORS = "singly", "pairs", "vectors"
 """How a matrix is read or written. Vectors are of 16-bit elements, and pass shared memory."""
-BOXES, SHIFTED = "boxes", "shifted"
-"""How an only result of 16 bits may be written too: by TMA, or in vectors at any alignment."""
+SHIFTED = "shifted"
+"""How an only result of 16 bits may be written too: in vectors, at any alignment."""
 
 
 class Epilogue(NamedTuple):
@@ -102,7 +102,9 @@ class Tiling(NamedTuple):
 
     def clusters(self, m: int, n: int) -> tuple[int, int]:
         """Along M and N."""
-        return ceil_div(m, self.tile.rows << self.pairs[0]), ceil_div(n, self.width << self.pairs[1])
+        return ceil_div(m, self.tile.rows << self.pairs[0]), ceil_div(
+            n, self.width << self.pairs[1]
+        )
 
 
 class WmmaConfig(NamedTuple):
@@ -152,6 +154,9 @@ class WgmmaConfig(NamedTuple):
     groups: int
     turns: int
     """As in `Shape`."""
+    ahead: int = 1
+    """The spans of an operand that are on their way while the epilogue works on one."""
+    knobs: tuple[int, int] = (1, 0)
 
     @property
     def line(self) -> int:
@@ -186,7 +191,7 @@ class WgmmaConfig(NamedTuple):
         """The columns that the epilogue finishes at a time."""
         is_light = self.epilogue.products == 1 and set(self.epilogue.reads) <= {NUMBER, COLUMN}
         is_roomy = self.strips * self.strip_sums <= ROOMY_SUMS
-        return 64 if BOXES in self.epilogue.writes or (is_light and is_roomy) else 32
+        return self.knobs[1] or (64 if is_light and is_roomy else 32)
 
     @property
     def buffer_bytes(self) -> int:
@@ -194,10 +199,10 @@ class WgmmaConfig(NamedTuple):
 
     @property
     def staging_bytes(self) -> int:
-        """The shared memory of one warp's epilogue: a buffer for each operand, then its results'."""
+        """The shared memory of one warp's epilogue: its operands' buffers, then its results'."""
         reads, writes = self.epilogue[1:]
         shifted = WARP_ROWS // 2 * (self.tile.columns + VECTOR) * HALF_BYTES
-        buffers = reads.count(VECTORS) + (VECTORS in writes) + 2 * (BOXES in writes)
+        buffers = reads.count(VECTORS) * self.ahead + (VECTORS in writes)
         return buffers * self.buffer_bytes + shifted * (SHIFTED in writes)
 
     @property

@@ -1,18 +1,17 @@
 """Moves 16-bit values between the layout of WGMMA's sums and whole vectors of global memory.
 
 They pass through a buffer in shared memory that belongs to one warp: 16 rows of `span` elements,
-swizzled as TMA would. A word holds two neighbours, and words are in the order of the sums.
+swizzled against bank conflicts. A word holds two neighbours, and words are in the order of the sums.
 """
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import cutlass
 from cutlass import Int32, Int64, Uint32, cute
 
 from ..primitives import async_copy, wgmma
 from ..primitives.arithmetic import divide_unsigned, select
-from ..primitives.control import when
 from ..primitives.convert import permute_bytes
 from ..primitives.hardware import VECTOR_BYTES, WARP
 from ..primitives.memory import load_shared, store_global, store_shared
@@ -26,10 +25,8 @@ HALF = WARP_ROWS // 2
 class Block(NamedTuple):
     """Where a warp's 16 rows of a tile start, and how many rows and columns are wanted."""
 
-    plane: Value
-    row: Value
     line: Value
-    """The row, among those of all planes."""
+    """The first row, among those of all planes."""
     column: Value
     rows: Value
     columns: Value
@@ -69,37 +66,17 @@ def load_fetched(span: int, columns: int, buffer: Value) -> list[Value]:
     return [word for at in _matrices(span, columns, buffer) for word in wgmma.load_matrices(at)]
 
 
-def _stage(span: int, words: list[Value], buffer: Value) -> None:
-    cute.arch.sync_warp()
-    for i, address in enumerate(_matrices(span, 4 * len(words), buffer)):
-        wgmma.store_matrices(address, words[4 * i : 4 * i + 4])
-
-
 def store_vectors(
     span: int, view: View, block: Block, start: int, words: list[Value], buffer: Value
 ) -> None:
-    _stage(span, words, buffer)
+    cute.arch.sync_warp()
+    for i, address in enumerate(_matrices(span, 4 * len(words), buffer)):
+        wgmma.store_matrices(address, words[4 * i : 4 * i + 4])
     cute.arch.sync_warp()
     places = list(_vectors(span, view, block, start, buffer))
     vectors = [load_shared(shared, 8 * VECTOR_BYTES) for shared, _, _ in places]
     for vector, (_, address, is_wanted) in zip(vectors, places, strict=True):
         store_global(address, vector, 8 * VECTOR_BYTES, is_wanted)
-
-
-def store_box(
-    out_map: Any, block: Block, start: int, words: list[Value], buffer: Value, pending: int
-) -> None:
-    """By TMA. The buffer is free once no more than `pending` earlier boxes are on their way."""
-
-    def send() -> None:
-        async_copy.store_box(out_map, (block.column + start, block.row, block.plane), buffer)
-        async_copy.commit_stores()
-
-    async_copy.wait_for_stores(pending)
-    _stage(LINE_BYTES // HALF_BYTES, words, buffer)
-    async_copy.publish_shared()
-    cute.arch.sync_warp()
-    when(cute.arch.lane_idx() == 0, send)
 
 
 def store_shifted(view: View, block: Block, row: int, words: list[Value], staging: Value) -> None:

@@ -25,20 +25,19 @@ ALONE, PAIRINGS = (0, 0), ((0, 0), (1, 0), (0, 1))
 SHAPES = (
     Shape(128, 256, 1, 2),
     Shape(128, 224, 1, 2),
-    Shape(128, 208, 1, 2),
     Shape(128, 192, 1, 2),
     Shape(128, 160, 1, 2),
+    Shape(128, 144, 1, 2),
     Shape(128, 128, 1, 2),
     Shape(128, 96, 1, 2),
-    Shape(128, 64, 2, 2),
-    Shape(256, 128, 1, 2),
-    Shape(256, 192, 1, 2),
     Shape(192, 192, 1, 3),
     Shape(192, 128, 1, 3),
+    Shape(192, 96, 1, 3),
     Shape(128, 192, 1, 1, 2),
     Shape(128, 160, 1, 1, 2),
+    Shape(128, 144, 1, 1, 2),
     Shape(128, 128, 1, 1, 2),
-    Shape(64, 256, 1, 1, 2),
+    Shape(128, 96, 1, 1, 2),
     Shape(64, 128, 2, 1),
     Shape(64, 64, 2, 1),
     Shape(64, 32, 4, 1),
@@ -77,11 +76,12 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
     for shape in SHAPES if m > 64 else LOW_SHAPES:
         tile = Tile(shape.rows, shape.columns // products, shape.lines * line)
         rows, columns, depth = tile
-        # An MN-major tile that starts inside a cache line loads at half the rate.
-        if columns >= 2 * max(n, 64) or columns % (16 if b_is_k_major else line):
+        # MN-major tiles come in whole boxes, and a gate's two must lie side by side.
+        multiple = 16 if b_is_k_major or (products == 1 and columns > line) else line
+        if columns >= 2 * max(n, 64) or columns % multiple:
             continue
         down, across = p.batch * ceil_div(m, rows), ceil_div(n, columns)
-        if shape.turns > 1 and m > 64 and down * across <= sms:
+        if shape.turns > 1 and down * across <= sms:
             continue
         most = min(sms // (down * across), ceil_div(p.k, depth)) if may_split else 1
         for splits in (1, most) if most > 1 else (1,):

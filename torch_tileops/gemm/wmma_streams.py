@@ -106,7 +106,13 @@ class _Run:
     """A stream's copies at one step."""
 
     def __init__(
-        self, config: WmmaConfig, operand: int, stream: Stream, k: Value, k_stop: Value, stage: Value
+        self,
+        config: WmmaConfig,
+        operand: int,
+        stream: Stream,
+        k: Value,
+        k_stop: Value,
+        stage: Value,
     ) -> None:
         self.stream, self.lines = stream, _own_lines(config, operand)
         self.pitch = _line_pitch(config, operand)

@@ -1,5 +1,6 @@
 """What can be told from a Dynamo graph about views, side effects, and what Inductor will fuse."""
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
@@ -61,7 +62,13 @@ def readers_of(node: Node) -> Iterator[Node]:
 
 def is_boundary(node: Node) -> bool:
     """Whether Inductor fuses nothing with it."""
-    is_ours = str(getattr(node.target, "__module__", "")).startswith("torch_tileops.")
+    target = (
+        node.args[0].target
+        if name_of(node) == "getitem" and isinstance(node.args[0], Node)
+        else node.target
+    )
+    is_ours = str(getattr(target, "__module__", "")).startswith("torch_tileops.")
+    is_ours |= str(target).startswith("tileops._fuse_")
     return node.op in ("placeholder", "get_attr", "output") or name_of(node) in UNFUSED or is_ours
 
 
@@ -84,6 +91,53 @@ def leaves_alone(node: Node, other: Node) -> bool:
     operands = tree_leaves([each.meta.get("example_value") for each in node.all_input_nodes])
     touches = any(isinstance(x, torch.Tensor) and _share_memory(x, guarded) for x in operands)
     return value_of(node) is not None and not touches
+
+
+def may_write(node: Node) -> bool:
+    """Whether it may be one of the functions that take `inplace`, called with it."""
+    name, flags = name_of(node), [*node.args, *node.kwargs.values()]
+    parameters = (
+        inspect.signature(node.target).parameters if inspect.isfunction(node.target) else ()
+    )
+    return bool(name) and "inplace" in parameters and any(flag is True for flag in flags)
+
+
+def is_pure(node: Node) -> bool:
+    """Whether the node surely changes neither data nor a mode, such as grad mode."""
+    if node.op in ("placeholder", "get_attr") or base_of(node) or _is_size(node):
+        return True
+    operands = tree_leaves([each.meta.get("example_value") for each in node.all_input_nodes])
+    value = value_of(node)
+    # Custom ops, and the norms that keep running statistics, write to arguments.
+    may_update = hasattr(node.target, "namespace") or name_of(node) in (
+        "batch_norm",
+        "instance_norm",
+    )
+    is_fresh = value is not None and not any(
+        isinstance(x, torch.Tensor) and _share_memory(x, value) for x in operands
+    )
+    return is_fresh and not may_update and node.op != "call_module"
+
+
+def example_of(node: Node) -> Any:
+    """A meta tensor or a number like the node's value, at the sizes that the graph was traced with.
+
+    It adds no guard on them.
+    """
+    value = value_of(node)
+    if value is None:
+        return _hint(node.meta.get("example_value"))
+    sizes, strides = ([_hint(n) for n in each] for each in (value.shape, value.stride()))
+    options: Any = {"dtype": value.dtype, "requires_grad": value.requires_grad}
+    return torch.empty_strided(sizes, strides, device="meta", **options)
+
+
+def _hint(value: Any) -> Any:
+    if isinstance(value, torch.SymInt | torch.SymFloat):
+        value = value.node.hint
+    if not isinstance(value, int | float):
+        raise TypeError("the value is not known while tracing")
+    return value
 
 
 def _share_memory(a: torch.Tensor, b: torch.Tensor) -> bool:

@@ -15,7 +15,7 @@ from ..primitives.hardware import VECTOR_BYTES
 from ..runtime import dispatch, geometry, launcher
 from ..runtime.explanation import first_op
 from ..runtime.plan import Plan
-from . import graphs
+from . import graphs, regions
 
 LONG_ROW, LONG_ODD_ROW = 32768, 8192
 """From these lengths on, Inductor reads a row twice, or reads it without vectors."""
@@ -62,7 +62,8 @@ class Call(NamedTuple):
 
 def rewrite(module: GraphModule) -> list[str]:
     """Changes the graph in place, and describes each change."""
-    lines = [_take(node, call) for node in list(module.graph.nodes) if (call := _as_call(node))]
+    lines: list[Any] = regions.rewrite(module, gpu_of)
+    lines += [_take(node, call) for node in list(module.graph.nodes) if (call := _as_call(node))]
     module.recompile()
     return [line for line in lines if line]
 
@@ -137,12 +138,8 @@ def _plan(call: Call, dtypes: dict[Node, torch.dtype]) -> tuple[Plan, list[torch
     gpu = gpu_of(call.args[0].meta["example_value"].device)
 
     def example(node: Node) -> Any:
-        value = graphs.value_of(node)
-        if value is None:
-            return _hint(node.meta.get("example_value"))
-        sizes, strides = ([_hint(n) for n in each] for each in (value.shape, value.stride()))
-        dtype = dtypes.get(node, value.dtype)
-        return torch.empty_strided(sizes, strides, dtype=dtype, device="meta")
+        x = graphs.example_of(node)
+        return x.detach().to(dtypes.get(node, x.dtype)) if isinstance(x, torch.Tensor) else x
 
     if gpu is None:
         return None
@@ -158,14 +155,6 @@ def _plan(call: Call, dtypes: dict[Node, torch.dtype]) -> tuple[Plan, list[torch
 def gpu_of(device: torch.device) -> geometry.Gpu | None:
     is_served = device.type.upper() == launcher.backend
     return geometry.installed_gpu(device.index or 0) if is_served else None
-
-
-def _hint(value: Any) -> Any:
-    if isinstance(value, torch.SymInt | torch.SymFloat):
-        value = value.node.hint
-    if not isinstance(value, int | float):
-        raise TypeError("the value is not known while tracing")
-    return value
 
 
 def _is_odd_sized(plan: Plan, tensors: list[torch.Tensor]) -> bool:

@@ -1,5 +1,5 @@
 """Importing this declares the layers as `torch.ops.tileops.*`."""
 
-from . import heads, rope
+from . import head_loss, rope
 
-__all__ = ["heads", "rope"]
+__all__ = ["head_loss", "rope"]

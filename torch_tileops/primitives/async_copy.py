@@ -76,21 +76,6 @@ def load_box_for_pair(
     _emit(text, shared, tensor_map, *corner, barrier, Int16(0b11))
 
 
-def store_box(tensor_map: Any, corner: Sequence[Value], shared: Value) -> None:
-    """Store a box of a 3-d view. What lies outside the view is dropped."""
-    name = "cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group"
-    _emit(f"{name} [$0, {{$1, $2, $3}}], [$4];", tensor_map, *corner, shared)
-
-
 def publish_shared() -> None:
-    """Lets TMA see what this thread has written to shared memory."""
+    """Lets TMA and WGMMA see what has been written to shared memory by other means."""
     _emit("fence.proxy.async.shared::cta;")
-
-
-def commit_stores() -> None:
-    _emit("cp.async.bulk.commit_group;")
-
-
-def wait_for_stores(pending: int) -> None:
-    """Wait until at most `pending` of this thread's committed groups still read shared memory."""
-    _emit(f"cp.async.bulk.wait_group.read {pending};")

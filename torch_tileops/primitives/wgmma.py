@@ -45,9 +45,10 @@ def multiply_add(
     """Start adding a product of two descriptors. `sums` may be read only after a `wait`."""
     count, name = len(sums), "f16" if element is Float16 else "bf16"
     transposes = ", ".join(str(int(not major)) for major in k_major)
+    shape = f"m{ROWS}n{2 * count}k{8 * DEPTH_BYTES // element.width}"
     text = (
         "{ .reg .pred add; setp.eq.b32 add, 0, 0; "
-        f"wgmma.mma_async.sync.aligned.m{ROWS}n{2 * count}k{8 * DEPTH_BYTES // element.width}.f32.{name}.{name} "
+        f"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} "
         f"{register_list(0, count)}, ${count}, ${count + 1}, add, 1, 1, {transposes}; }}"
     )
     return update_in_place(text, sums, [a, b])

@@ -5,7 +5,6 @@ the rows' weights. The statistics are the loss, the target's weight (0 if it is 
 largest logit, and the factor that turns `exp(logit - largest)` into a gradient.
 """
 
-import dataclasses
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -126,7 +125,6 @@ def forward_objection(x: Any, target: Any, weight: Any, *options: Any) -> Declin
 
 
 def plan_backward(
-    in_place: bool,
     target: Target,
     x: Geometry,
     grad: Geometry,
@@ -154,10 +152,7 @@ def plan_backward(
         problem.read_scalars(statistic, torch.float32, address, statistics.strides[1:])
     if total:
         problem.read_scalars("total", total.dtype, total.address, ())
-    if in_place:
-        problem.overwrite("dx", x)
-    else:
-        problem.write("dx", x.dtype, _gradient_strides(x.shape, x.strides))
+    problem.write("dx", x.dtype, _gradient_strides(x.shape, x.strides))
     return problem.plan(target, library.cross_entropy_backward, len(problem.builder.buffers))
 
 
@@ -188,10 +183,6 @@ def _eager_backward(x: Tensor, grad: Tensor, target: Tensor, *args: Any) -> Tens
     return dx.new_empty_strided(x.shape, strides, dtype=x.dtype).copy_(dx.movedim(-1, dim))
 
 
-def _eager_backward_in_place(x: Tensor, *args: Any) -> None:
-    x.copy_(_eager_backward(x, *args))
-
-
 _ARGUMENTS = (
     "Tensor input, Tensor target, Tensor? weight=None, bool? size_average=None, "
     "int ignore_index=-100, bool? reduce=None, str reduction='mean', float label_smoothing=0., "
@@ -210,23 +201,12 @@ forward = _declare(
     fake=_fake_forward,
 )
 define(forward)
-of_chunk = define(
-    dataclasses.replace(forward, schema=f"_chunk{forward.schema}", part_of="linear_cross_entropy")
-)
 backward = define(
     _declare(
         f"_cross_entropy_backward(Tensor input, {_BACKWARD_ARGUMENTS}) -> Tensor",
-        partial(plan_backward, False),
+        plan_backward,
         reference=_eager_backward,
         fake=lambda x, *_: x.new_empty_strided(x.shape, _gradient_strides(x.shape, x.stride())),
-    )
-)
-backward_in_place = define(
-    _declare(
-        f"_cross_entropy_backward_(Tensor(a!) input, {_BACKWARD_ARGUMENTS}) -> ()",
-        partial(plan_backward, True),
-        reference=_eager_backward_in_place,
-        part_of="linear_cross_entropy",
     )
 )
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,11 +22,20 @@ from ..runtime.registry import OPS, define, registration_lock
 from . import ROUTES
 from .problem import Number, Problem, Site
 
+Overwrites = tuple[tuple[int, int], ...]
+"""Results that are not returned, each with the argument that it is written to."""
 
-def declare(label: str, fusion: Fusion, are_tensors: Sequence[bool], kernel: str = "") -> Op:
+
+def declare(
+    label: str,
+    fusion: Fusion,
+    are_tensors: Sequence[bool],
+    kernel: str = "",
+    overwrites: Overwrites = (),
+) -> Op:
     """The op takes the fusion's arguments, and then the frame. With a `kernel`, which then ends its
     kernels' names, it is a part of another op and has no gradient."""
-    digest = store.fingerprint([repr((fusion, tuple(are_tensors), kernel)).encode()])
+    digest = store.fingerprint([repr((fusion, tuple(are_tensors), kernel, overwrites)).encode()])
     name = f"_{label}_{digest[:16]}"
     with registration_lock:
         if name not in OPS:
@@ -33,15 +43,17 @@ def declare(label: str, fusion: Fusion, are_tensors: Sequence[bool], kernel: str
                 f"{'Tensor' if is_tensor else 'Scalar'} x{i}"
                 for i, is_tensor in enumerate(are_tensors)
             ]
-            returns = ", ".join(["Tensor"] * len(fusion.orders))
+            for letter, (_, i) in zip(string.ascii_lowercase, overwrites, strict=False):
+                formals[i] = f"Tensor({letter}!) x{i}"
+            returns = ", ".join(["Tensor"] * (len(fusion.orders) - len(overwrites)))
             define(
                 Op(
                     f"{name}({', '.join(formals)}, int[] frame) -> ({returns})",
-                    functools.partial(_plan, label + kernel.replace("_forward", ""), fusion),
-                    ROUTES,
-                    reference=lambda *args: as_returned(
-                        evaluate_fusion(fusion, args[:-1], args[-1])
+                    functools.partial(
+                        _plan, label + kernel.replace("_forward", ""), fusion, overwrites
                     ),
+                    ROUTES,
+                    reference=functools.partial(_evaluate, fusion, overwrites),
                     gradient=None if kernel else _Derived(label, fusion, are_tensors).gradient,
                     run_time=tuple(
                         [f"x{i}" for i, is_tensor in enumerate(are_tensors) if not is_tensor]
@@ -53,7 +65,16 @@ def declare(label: str, fusion: Fusion, are_tensors: Sequence[bool], kernel: str
     return OPS[name]
 
 
-def _plan(name: str, fusion: Fusion, target: Target, *args: Any) -> Plan | Decline:
+def _evaluate(fusion: Fusion, overwrites: Overwrites, *args: Any) -> Any:
+    results = dict(enumerate(evaluate_fusion(fusion, args[:-1], args[-1])))
+    for result, argument in overwrites:
+        args[argument].copy_(results.pop(result))
+    return as_returned(list(results.values())) if results else None
+
+
+def _plan(
+    name: str, fusion: Fusion, overwrites: Overwrites, target: Target, *args: Any
+) -> Plan | Decline:
     frame = tuple(args[-1])
     problem = Problem(name, frame, fusion.outer_axes, fusion.rank)
 
@@ -85,6 +106,10 @@ def _plan(name: str, fusion: Fusion, target: Target, *args: Any) -> Plan | Decli
 
     outputs, results = [], {}
     for port, value in zip(fusion.outputs, fusion.expression.outputs, strict=True):
+        if port.position in dict(overwrites):
+            x = args[dict(overwrites)[port.position]]
+            outputs.append(site(port, x, x.address))
+            continue
         shape = tuple(port.shape(frame))
         y = Geometry(
             shape, dense_strides(shape, fusion.orders[port.position]), fusion.types[value].dtype

@@ -148,10 +148,6 @@ def cross_entropy_backward(
     return {"dx": dx if softcap is None else primitive("tanh_backward", dx, _tanh(x, softcap))}
 
 
-def rescale(x: Tensor, factor: Tensor) -> Results:
-    return {"y": wide(x) * factor}
-
-
 def _quantize(dtype: torch.dtype) -> Any:
     def quantize(x: Tensor) -> Results:
         largest = wide(x).abs().amax(-1, keepdim=True)

@@ -255,7 +255,6 @@ class _Planner:
             edges = sum(margins) + 2 * (vector - 1)
             edges -= (edges - width) % vector  # The rest of a row is whole vectors.
         words = self._words(alignment)
-        addresses = sum(self.operands[i].has_strides for i in self.with_vectors)
         work = tiling.Work(
             rows=rows,
             segments=self.segments,
@@ -263,7 +262,7 @@ class _Planner:
             vector=vector,
             edges=edges,
             tiles=tiles,
-            is_crowded=tiles[-1] * words[0] >= DATA_WORDS and addresses > ROOMY_ADDRESSES,
+            is_crowded=tiles[-1] * words[0] >= DATA_WORDS and len(self.with_rows) > ROOMY_ADDRESSES,
             reduces=bool(rounds),
             rereads=self.maps or len(rounds) > 1,
             sums_columns=bool(self.sums),

@@ -117,9 +117,6 @@ class LibraryProblem(Problem):
         address = self.allocate(self.shape, dtype, strides)
         self._outputs[name] = ELEMENTS, self.site(name, address, dtype, 0, strides)
 
-    def overwrite(self, name: str, x: Geometry) -> None:
-        self._outputs[name] = ELEMENTS, self.site(name, x.address, x.dtype, x.start, x.strides)
-
     def write_statistic(self, name: str, address: Any, dtype: torch.dtype = torch.float32) -> None:
         """One value for each row, or for the call. At the address 0 it is not stored."""
         self._outputs[name] = ROWS, Site(address, dtype)

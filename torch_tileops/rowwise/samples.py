@@ -95,14 +95,21 @@ def _loss_options(make: Make, x: Tensor) -> Calls:
             for reduction in ("none", "mean", "sum"):
                 yield partial(loss, reduction=reduction, softcap=softcap, out_dtype=out_dtype)
             yield from _loss_backwards(make, x, out_dtype, weight, smoothing, softcap)
-    for source in (x, make(*x.shape, dtype=float32)):
-        yield partial(_ops._rescale, source, make(dtype=float32), x.dtype)
+    for tokens, reduction in ((1024, "mean"), (8192, "mean"), (1024, "none")):
+        yield partial(_train_head, make, tokens, x.shape[1], reduction)
+
+
+def _train_head(make: Make, tokens: int, classes: int, reduction: str) -> None:
+    x, weight = (make(rows, 1024, requires_grad=True) for rows in (tokens, classes))
+    with torch.enable_grad():
+        target = make(tokens, dtype=torch.int64)
+        _ops.linear_cross_entropy(x, weight, target, reduction=reduction).sum().backward()
 
 
 def _loss_backwards(
     make: Make, x: Tensor, loss_dtype: torch.dtype, weight: Tensor | None, *options: float | None
 ) -> Calls:
-    """Of a mean, and of the other reductions, whose kernel `linear_cross_entropy` shares."""
+    """Of a mean, and of the other reductions."""
     grad, target = make(dtype=loss_dtype), make(ROWS, dtype=torch.int64)
     saved = grad, target, weight, make(len(STATISTICS), ROWS, dtype=float32)
     for total in (make(dtype=float32), None):

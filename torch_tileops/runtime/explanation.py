@@ -1,13 +1,13 @@
 """Plans a call without running it."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
-from . import compat, dispatch, geometry, kernels
+from . import compat, dispatch, geometry, kernels, launcher
 from .geometry import Gpu
 from .op import Op
 from .plan import Decline, Plan
@@ -17,32 +17,35 @@ NONE: Mapping[str, Op] = MappingProxyType({})
 
 
 class Explanation:
-    """How a call would run."""
+    """How a call would run. If it takes several ops, `route` and `reason` are the first one's."""
 
-    def __init__(self, op: str, answer: Plan | Decline, arch: int) -> None:
-        self._op, self._arch = op, arch
-        self._plan = answer if isinstance(answer, Plan) else None
-        self.route: str | None = answer.route if isinstance(answer, Plan) else None
-        self.reason: str | None = answer.reason if isinstance(answer, Decline) else None
+    def __init__(self, op: str, answers: Sequence[Plan | Decline], arch: int) -> None:
+        self._op, self._answers, self._arch, first = op, answers, arch, answers[0]
+        self.route: str | None = first.route if isinstance(first, Plan) else None
+        self.reason: str | None = first.reason if isinstance(first, Decline) else None
 
     def ptx(self) -> str:
         """The PTX of the call's kernels, compiled if need be."""
-        if self._plan is None:
+        plans = [plan for plan in self._answers if isinstance(plan, Plan)]
+        if not plans:
             raise ValueError(f"{self._op} runs no kernel here: {self.reason}")
-        specs = dict.fromkeys(launch.kernel for launch in self._plan.launches)
+        specs = dict.fromkeys(launch.kernel for plan in plans for launch in plan.launches)
         return "\n".join(
             kernels.binary(spec, self._arch, self._op.removeprefix("tileops.")).ptx
             for spec in specs
         )
 
     def __repr__(self) -> str:
-        if self._plan is None:
-            return f"{self._op}: declined: {self.reason}"
-        lines = [f"{self._op}: route {self.route} on sm_{self._arch}"]
-        for launch in self._plan.launches:
+        return f"{self._op}: " + "\nthen: ".join(map(self._described, self._answers))
+
+    def _described(self, plan: Plan | Decline) -> str:
+        if isinstance(plan, Decline):
+            return f"declined: {plan.reason}"
+        lines = [f"route {plan.route} on sm_{self._arch}"]
+        for launch in plan.launches:
             line = f"  tileops_{launch.kernel.name}: {launch.grid} x {launch.block} threads"
             lines.append(line + (f" in clusters of {launch.cluster}" if launch.cluster > 1 else ""))
-        scratch = sum(math.prod(b.shape) * b.dtype.itemsize for b in self._plan.scratch if b)
+        scratch = sum(math.prod(b.shape) * b.dtype.itemsize for b in plan.scratch if b)
         return "\n".join([*lines, f"  scratch: {scratch} bytes"])
 
 
@@ -51,7 +54,7 @@ class Unfused(Exception):
 
 
 def is_explaining() -> bool:
-    return any(isinstance(mode, _StopAtFirstOp) for mode in compat.dispatch_modes())
+    return any(isinstance(mode, _StopAtFirstOp | _NoteEveryOp) for mode in compat.dispatch_modes())
 
 
 class _Reached(Exception):
@@ -84,18 +87,60 @@ def first_op(
     return None
 
 
+class _NoteEveryOp(compat.DispatchMode):
+    def __init__(self, enters_loops: bool) -> None:
+        super().__init__()
+        self.enters_loops = enters_loops
+        self.reached: list[tuple[Op, tuple[Any, ...]]] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        namespace, _, name = func.name().partition("::")
+        if namespace != "tileops":
+            return func(*args, **(kwargs or {}))
+        op = OPS[name]
+        complete = compat.tree_map_only(
+            torch.Tensor, _without_data, op.complete(args, kwargs or {})
+        )
+        if op.steps and self.enters_loops:
+            with self:
+                return op.steps(*complete)
+        self.reached.append((op, complete))
+        return op.call(*complete)
+
+
+def _without_data(x: torch.Tensor) -> torch.Tensor:
+    if x.is_meta or (x.is_cpu and not x.dim()):
+        return x
+    memory = torch.empty(x.untyped_storage().nbytes() // x.itemsize, dtype=x.dtype, device="meta")
+    return memory.as_strided(x.shape, x.stride(), x.storage_offset())
+
+
+def every_op(call: Callable[[], object], enters_loops: bool) -> list[tuple[Op, tuple[Any, ...]]]:
+    """All of our ops that `call` reaches. They get meta tensors, and give meta tensors back."""
+    with torch.no_grad(), _NoteEveryOp(enters_loops) as noted:
+        call()
+    return noted.reached
+
+
 def explain_call(
-    name: str, call: Callable[[], object], arch: str | None, overrides: Mapping[str, Op] = NONE
+    name: str,
+    call: Callable[[], object],
+    arch: str | None,
+    overrides: Mapping[str, Op] = NONE,
+    is_whole: bool = False,
 ) -> Explanation:
+    """If `is_whole`, the call does nothing but call ops, and all of them are explained."""
     gpu: Gpu | None = None if arch is None else geometry.typical_gpu(arch)
     try:
         reached = first_op(call, overrides)
     except Unfused as reason:
-        return Explanation(name, Decline(str(reason)), 0)
+        return Explanation(name, [Decline(str(reason))], 0)
     if reached is None:
-        return Explanation(name, Decline("PyTorch answers this call without a kernel of ours"), 0)
-    op, args = reached
-    answer = dispatch.plan_call(op, args, gpu)
-    if gpu is None and isinstance(answer, Plan):
-        gpu = geometry.installed_gpu(dispatch.device_of(geometry.tensors_in(args)).index or 0)
-    return Explanation(name, answer, gpu.arch if gpu else 0)
+        return Explanation(name, [Decline("PyTorch answers this call without a kernel of ours")], 0)
+    answers = [dispatch.plan_call(*reached, gpu)]
+    device = dispatch.device_of(geometry.tensors_in(reached[1]))
+    if gpu is None and device.type.upper() == launcher.backend:
+        gpu = geometry.installed_gpu(device.index or 0)
+    if gpu and is_whole:
+        answers += [dispatch.plan_call(*each, gpu) for each in every_op(call, False)[1:]]
+    return Explanation(name, answers, gpu.arch if gpu else 0)
