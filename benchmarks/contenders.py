@@ -18,7 +18,7 @@ from .case import Case, Function
 
 OURS = "tileops"
 LIBRARIES = ("quack", "liger")
-PEERS = ("eager", "inductor", "inductor-tuned", *LIBRARIES)
+PEERS = ("eager", "inductor", "inductor-tuned", "cublaslt", *LIBRARIES)
 TOLERANCE = 0.05
 """Of the norm of eager's result. It catches a wrong contender; the tests judge accuracy."""
 

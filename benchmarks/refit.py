@@ -1,4 +1,4 @@
-"""Times every tiling of random products on the WGMMA kernel, and fits `gemm.costs.RATES` to that."""
+"""Times the WGMMA kernel's tilings on random products, and fits `gemm.costs.RATES` to that."""
 
 import argparse
 import json

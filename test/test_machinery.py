@@ -20,6 +20,7 @@ from support.entries import ENTRIES, assert_close, each_entry, example, maker_fo
 from support.recorder import Recorder
 
 NO_IMAGES = ("contiguous", "mm", "bmm", "addmm", "linear", "cross_entropy", "linear_cross_entropy")
+NO_IMAGES += ("grouped_mm", "scaled_mm", "moe")
 """Their examples have no 4-d form."""
 
 
@@ -48,7 +49,10 @@ def test_opcheck_passes(entry, device):
         ours(x.requires_grad_(x.is_floating_point()))
     assert recorder.calls
     for op, args, kwargs in recorder.calls:
-        torch.library.opcheck(op, args, kwargs)
+        checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
+        if entry.name != "scaled_mm":  # It compares arguments by arithmetic that fp8 lacks.
+            checks.append("test_schema")
+        torch.library.opcheck(op, args, kwargs, test_utils=checks)
 
 
 @each_entry

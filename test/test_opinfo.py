@@ -1,5 +1,6 @@
 """Every op against eager, on PyTorch's own samples."""
 
+import re
 from dataclasses import fields
 from functools import partial
 
@@ -22,11 +23,8 @@ CASES = [
 
 def test_every_registered_op_has_an_entry():
     covered = {name for entry in ENTRIES for name in (entry.name, *entry.private_ops)}
-    assert {
-        op.name
-        for op in OPS.values()
-        if not op.name.startswith(("_pointwise_", "_fuse_", "_linear_cross_entropy_"))
-    } <= covered
+    declared = {op.name for op in OPS.values() if not re.search("_[0-9a-f]{16}$", op.name)}
+    assert declared <= covered
 
 
 @pytest.mark.parametrize(("entry", "dtype"), CASES)

@@ -181,7 +181,10 @@ def _entry(cache: Any, r: Recording, returned: Any, reader: Reader) -> Entry:
         lines = ["with without_autocast():", *[f" {line}" for line in lines]]
     lines = r.host.lines + lines
     plain = functools.partial(_plain, cache.function)
-    namespace = r.host.constants | {"plain": plain, "without_autocast": compat.without_autocast}
+    namespace: dict[str, Any] = r.host.constants | {
+        "plain": plain,
+        "without_autocast": compat.without_autocast,
+    }
     namespace |= {"rebuild": compat.tree_unflatten, "structure": structure}
     exec("\n ".join([f"def entry(args, kwargs, {', '.join(reader.values)}):", *lines]), namespace)
     entry: Entry = namespace["entry"]

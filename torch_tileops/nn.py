@@ -1,12 +1,16 @@
-"""Modules that stand in for their namesakes in `torch.nn`, state dicts included."""
+"""Modules on our ops. Those with a namesake in `torch.nn` stand in for it, state dicts included."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
-from .gemm.functions import linear
-from .rowwise.functions import cross_entropy, layer_norm, rms_norm
+from .gemm.functions import linear, quantized_linear
+from .gemm.quantized.ops import WEIGHTS
+from .rowwise.functions import cross_entropy, layer_norm, quantize_rowwise, rms_norm
 
-__all__ = ["CrossEntropyLoss", "LayerNorm", "Linear", "RMSNorm"]
+__all__ = ["CrossEntropyLoss", "LayerNorm", "Linear", "QuantizedLinear", "RMSNorm"]
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -28,6 +32,80 @@ class Linear(torch.nn.Linear):
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+class QuantizedLinear(torch.nn.Module):
+    """A linear layer with a frozen 8-bit weight: `values`, and `scales` with one for each row.
+
+    `dtype` is that of the values, and `bias_dtype` that of the inputs. Casting the module changes
+    only its bias.
+    """
+
+    values: Tensor
+    scales: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        dtype: torch.dtype = torch.int8,
+        *,
+        device: torch.device | str | None = None,
+        bias_dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if dtype not in WEIGHTS:
+            raise ValueError(f"dtype must be one of {', '.join(map(str, WEIGHTS))}, but is {dtype}")
+        self.in_features, self.out_features = in_features, out_features
+        self.register_buffer(
+            "values", torch.zeros(out_features, in_features, dtype=dtype, device=device)
+        )
+        self.register_buffer(
+            "scales", torch.ones(out_features, 1, dtype=torch.float32, device=device)
+        )
+        zeros = torch.zeros(out_features, dtype=bias_dtype, device=device)
+        self.register_parameter("bias", torch.nn.Parameter(zeros) if bias else None)
+
+    @classmethod
+    def from_linear(cls, linear: torch.nn.Linear, dtype: torch.dtype = torch.int8) -> Self:
+        """It has a copy of the bias, and `linear` stays as it is."""
+        if not isinstance(linear, torch.nn.Linear):
+            raise TypeError(f"from_linear takes a torch.nn.Linear, but got {type(linear).__name__}")
+        module = cls(linear.in_features, linear.out_features, False, dtype, device="meta")
+        module.values, module.scales = quantize_rowwise(linear.weight.detach(), dtype)
+        if linear.bias is not None:
+            module.bias = torch.nn.Parameter(
+                linear.bias.detach().clone(), linear.bias.requires_grad
+            )
+        return module.train(linear.training)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return quantized_linear(input, self.values, self.scales, self.bias)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, dtype={self.values.dtype}"
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """As integers, the buffers move between devices, and no cast of floats reaches them."""
+        dtype = self.values.dtype
+        self.values, self.scales = self.values.view(torch.int8), self.scales.view(torch.int32)
+        try:
+            return super()._apply(fn, recurse)
+        finally:
+            self.values, self.scales = self.values.view(dtype), self.scales.view(torch.float32)
+
+    def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
+        """Values of another dtype would be rounded without a word."""
+        values, errors = state.get(f"{prefix}values"), args[-1]
+        if isinstance(values, Tensor) and values.dtype != self.values.dtype:
+            errors.append(
+                f"{prefix}values is {values.dtype}, but the module has {self.values.dtype}"
+            )
+        else:
+            super()._load_from_state_dict(state, prefix, *args)
 
 
 class CrossEntropyLoss(torch.nn.CrossEntropyLoss):

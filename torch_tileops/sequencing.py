@@ -238,7 +238,7 @@ class _Sequence:
             return None
         order = [list(map(id, arguments)).index(id(x.result)) for x in products]
         order += [i for i in range(len(arguments)) if i not in order]
-        args = []
+        args: list[Any] = []
         for product in products:
             args += [
                 reshaped(r, product.x, tokens, product.x.shape[-1]),

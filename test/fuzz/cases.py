@@ -13,6 +13,7 @@ from support import FLOATS, as_tuple
 from support.accuracy import to_float64
 from support.fused import in_float64, with_gradients
 from support.opinfo import check_same_error, summary
+from torch_tileops import gemm
 from torch_tileops.rowwise import ROUTES
 from torch_tileops.runtime.registry import OPS
 
@@ -52,8 +53,10 @@ def run_case(entry, seed, device, guarded, most=2**17):
 
 def draw_call(seed, device, most, margin=MARGIN):
     draw = Draw(f"function {seed}", device, most, margin=margin)
-    source, function = draw_function(draw)
-    args, route = draw_arguments(draw, draw.choice(FLOATS)), draw.choice((*ROUTES, None, None))
+    has_products = Draw(f"products {seed}", device, most).random() < 0.3
+    source, function = draw_function(draw, has_products)
+    args = draw_arguments(draw, draw.choice(FLOATS[:2] if has_products else FLOATS), has_products)
+    route = draw.choice((*(gemm.ROUTES if has_products else ROUTES), None, None))
     return source, function, args, route, draw.choice(MULTIPROCESSORS)
 
 
@@ -66,7 +69,8 @@ def run_function(seed, device, most=2**17, guarded=None):
     try:
         with mode, guarded or contextlib.nullcontext():
             if device == "cpu":
-                assert tileops.explain(tileops.fuse(function), *args, arch="sm_90").reason is None
+                with tileops.mode("force"):
+                    assert not tileops.explain(tileops.fuse(function), *args, arch="sm_90").reason
             ours = with_gradients(tileops.fuse(function), *args)
         if guarded:
             guarded.check()

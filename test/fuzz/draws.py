@@ -160,6 +160,54 @@ def product(d, name, dtype):
     return (a, b), {}
 
 
+def grouped(d, name, dtype):
+    side, count = int(2 * d.most**0.5), d.size(12)
+    m, n, k = d.size(side), d.size(side // 2), d.size(side // 2)
+    ends = sorted(d.choice((0, m, d.randint(0, m), d.randint(0, m))) for _ in range(count))
+    options = {"offs": torch.tensor(ends, dtype=torch.int32).to(d.device)}
+    if d.random() < 0.4:
+        return (d.tensor([m, k], dtype, -1, 1).T, d.tensor([m, n], dtype, -1, 1)), options
+    options["bias"] = d.maybe(lambda: d.tensor([count, n], dtype))
+    return (d.tensor([m, k], dtype, -1, 1), d.tensor([count, k, n], dtype, -1, 1)), options
+
+
+def quantized(d, name, dtype):
+    d.specials, side = (), int(4 * d.most**0.5)
+    m, n, k = d.size(side), d.size(side), d.size(side)
+    if name == "scaled_mm":
+        n, k, is_single = 16 * d.size(side // 16), 16 * d.size(side // 16), d.random() < 0.3
+        shapes = [(), ()] if is_single else [(m, 1), (1, n)]
+        scales = [d.values(shape, torch.float32, 0.25, 1).to(d.device) for shape in shapes]
+        return (d.tensor([m, k], dtype, -1, 1), d.tensor([n, k], dtype, -1, 1), *scales), {}
+    values = d.view_of(d.values([n, k], torch.float32, -128, 127).to(torch.int8))
+    scales = d.view_of(d.values([n, 1], torch.float32, 0.25, 1) / 128)
+    return (d.tensor([m, k], dtype, -1, 1), values, scales, d.tensor([n], dtype)), {}
+
+
+def experts(d, name, dtype):
+    d.specials, side = (), int(d.most**0.5)
+    tokens, hidden, inner, count, k = (
+        d.size(2 * side),
+        d.size(side // 2),
+        d.size(side // 2),
+        d.size(9),
+        d.size(4),
+    )
+    options = {"transposed": d.random() < 0.3, "interleaved": d.random() < 0.3}
+    step = -1 if options["transposed"] else 1
+    shapes = [count, *[2 * inner, hidden][::step]], [count, *[hidden, inner][::step]]
+    gate_up, down = (d.view_of(d.values(shape, dtype, -1, 1) / 8) for shape in shapes)
+    index = torch.randint(d.randint(1, count), (tokens, k), generator=d.generator)
+    index = d.view_of(index.to(d.choice((torch.int32, torch.int64))))
+    if d.random() < 0.3:
+        options |= {
+            "gate_up_bias": d.tensor([count, 2 * inner], dtype, -1, 1),
+            "down_bias": d.tensor([count, hidden], dtype, -1, 1),
+        }
+    weights = d.tensor([tokens, k], d.choice((dtype, torch.float32)), 0, 1)
+    return (d.tensor([tokens, hidden], dtype, -1, 1), gate_up, down, index, weights), options
+
+
 def row_op(d, name, dtype):
     shape = d.shape(d.randint(1, 3))
     x = d.tensor(shape, dtype)
@@ -220,6 +268,9 @@ DRAWS = {
         row_op: "softmax log_softmax rms_norm layer_norm add_rms_norm quantize_rowwise",
         loss: "cross_entropy linear_cross_entropy",
         rope: "rope",
+        grouped: "grouped_mm",
+        quantized: "quantized_linear scaled_mm",
+        experts: "moe",
     }.items()
     for name in names.split()
 }

@@ -3,9 +3,9 @@
 import torch
 from torch.nn import functional as F
 
-ARGUMENTS = "x, y, w, s, r, t, c"
+ARGUMENTS = "x, y, w, s, r, t, c, p, q"
 """Two of a value for each element; one for each column, for each sample's columns and for each
-row; a class for each row; and a number."""
+row; a class for each row; a number; and with products, two square weights."""
 
 ELEMENTWISE = (
     "{a} + {b}",
@@ -49,16 +49,28 @@ ROWS = (
 )
 
 
-def draw_function(d):
+PRODUCTS = (
+    "F.linear({e}.to(p.dtype), p)",
+    "F.linear({e}.to(p.dtype), q, w)",
+    "{e}.to(p.dtype) @ p",
+    "F.silu(F.linear(x, p)) * F.linear(x, q)",
+)
+
+
+def draw_function(d, has_products=False):
     """Its source, and the function."""
     elements, others, lines = ["x", "y"], ["w", "s", "r"], []
+    weights = (8, 1, 1, 3) if has_products else (5, 3, 2, 0)
     for step in range(d.randint(2, 7)):
-        template = d.choice(d.choices((ELEMENTWISE, REDUCTIONS, ROWS), (5, 3, 2))[0])
+        template = d.choice(d.choices((ELEMENTWISE, REDUCTIONS, ROWS, PRODUCTS), weights)[0])
+        template = d.choice(PRODUCTS) if has_products and not step else template
         latest = f"v{step - 1}" if step else "x"
         a, b = d.sample([latest, d.choice(elements + others)], 2)
         e = latest if latest in elements else d.choice(elements)
         lines.append(f"v{step} = {template.format(a=a, b=b, e=e)}")
-        if template in ROWS or (template in ELEMENTWISE and "{a}" in template and a in elements):
+        if template in ROWS + PRODUCTS or (
+            template in ELEMENTWISE and "{a}" in template and a in elements
+        ):
             elements.append(f"v{step}")
         else:
             others.append(f"v{step}")
@@ -73,12 +85,16 @@ def draw_function(d):
     return source, namespace["drawn"]
 
 
-def draw_arguments(d, dtype):
+def draw_arguments(d, dtype, has_products=False):
     shape = d.shape(3)
-    shape[-1] = max(shape[-1], 2)
+    shape[-1] = max(min(shape[-1], 600) if has_products else shape[-1], 2)
     batch, tokens, width = shape
     d.specials = ()
     shapes = shape, shape, [width], [batch, 1, width], [batch, tokens, 1]
     tensors = [d.tensor(own, dtype).requires_grad_(d.random() < 0.7) for own in shapes]
     target = d.view_of(torch.randint(width, (batch, tokens), generator=d.generator))
-    return *tensors, target, d.choice((0.75, 1.25))
+    squares = [None, None]
+    if has_products:
+        squares = [d.view_of(d.values([width] * 2, dtype, -1, 1) / 16) for _ in squares]
+        squares = [x.requires_grad_(d.random() < 0.7) for x in squares]
+    return *tensors, target, d.choice((0.75, 1.25)), *squares

@@ -46,8 +46,15 @@ def kinds_of(spec):
         widths = {dtype.itemsize for dtype in c.formula.output_dtypes}
         facts = [(f"{width} bytes", c.peel > 0, c.vector > 1) for width in widths]
         facts += [(str(access), c.peel > 0) for access in c.accesses]
-    elif isinstance(c, gemm.Config):
-        facts = [(c.epilogue.out.itemsize, c.variant), (c.tile,), (c.k_major, c.variant)]
+    elif isinstance(c, gemm.WgmmaConfig | gemm.WmmaConfig):
+        is_wmma = isinstance(c, gemm.WmmaConfig)
+        variant = c.is_shifted if is_wmma else (c.dtypes[0].itemsize, c.widening, c.promotes)
+        facts = [("reads", read) for read in c.epilogue.reads]
+        facts += [("writes", write) for write in c.epilogue.writes]
+        facts += [
+            (c.tile, is_wmma or c.turns),
+            (c.k_major, variant, c.grouping, c.epilogue.products),
+        ]
     elif isinstance(c, reductions.Config):
         facts = [(f"{c.dtype.itemsize} bytes", c.variant), (c.trait,)]
     elif isinstance(c, rowwise.Config):
@@ -59,7 +66,7 @@ def kinds_of(spec):
     elif isinstance(c, selection.Config):
         facts = [(c.dtype.itemsize, c.vector), (c.width, c.vector > 1), (any(c.settings),)]
     elif isinstance(c, gemm.Epilogue):
-        facts = [(c.out.itemsize, c.addend is not None)]
+        facts = [(c.formula.output_dtypes[0].itemsize, bool(c.reads), c.products)]
     else:
         facts = [(spec.name,)]
     return {(file, *fact) for fact in facts}

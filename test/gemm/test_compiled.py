@@ -9,8 +9,8 @@ from expecttest import assert_expected_inline
 
 from support import meta
 from support.ptx import instructions, ptx_of, stack_bytes
-from torch_tileops.gemm import tiling
-from torch_tileops.gemm.params import MAX_STAGES, Config, Epilogue
+from torch_tileops.gemm import formulas, tiling
+from torch_tileops.gemm.params import MAX_STAGES, Epilogue, Tile, WgmmaConfig, WmmaConfig
 from torch_tileops.gemm.problem import Problem, matrix_of
 from torch_tileops.runtime import geometry
 from torch_tileops.runtime.plan import KernelSpec
@@ -60,20 +60,19 @@ def test_the_wgmma_route_transposes_in_the_instruction(layouts):
     ptx = ptx_of("mm", *operands(4096, 4096, 4096, layouts))
     flags = f"{int(layouts[0] == 'col')}, {int(layouts[1] == 'row')};"
     multiplies = re.findall(r"wgmma\.mma_async\S* .*?;", ptx)
-    assert len(multiplies) == 4 and all(x.endswith(flags) for x in multiplies)
+    assert len(multiplies) >= 4 and all(x.endswith(flags) for x in multiplies)
 
 
-def test_an_aligned_product_moves_everything_by_tma():
+def test_an_aligned_product_loads_by_tma_and_stores_vectors():
     ptx = ptx_of("mm", *operands(4096, 4096, 4096))
-    wanted = ("wgmma.mma", "cp.async.bulk.tensor", "ld.global", "st.global", "setmaxnreg")
     assert_expected_inline(
-        instructions(ptx, *wanted),
+        instructions(ptx, "cp.async.bulk.tensor", "ld.global", "st.global", "setmaxnreg"),
         """\
-cp.async.bulk.tensor.3d.global.shared::cta.tile.bulk_group
+@p st.global.v4.b32
 cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes
+cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes.multicast::cluster
 setmaxnreg.dec.sync.aligned.u32
-setmaxnreg.inc.sync.aligned.u32
-wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16""",
+setmaxnreg.inc.sync.aligned.u32""",
     )
 
 
@@ -84,7 +83,7 @@ def test_each_barrier_has_its_own_initialisation_for_the_sanitizer_to_count():
 def test_odd_rows_leave_in_vectors_but_for_their_ends():
     ptx = ptx_of("mm", *operands(8192, 50257, 768))
     assert_expected_inline(
-        instructions(ptx, "st.global", "cp.async.bulk.tensor.3d.global"),
+        instructions(ptx, "st.global"),
         """\
 @p st.global.b16
 @p st.global.v4.b32""",
@@ -96,34 +95,33 @@ def test_splits_are_merged_without_atomics():
     assert ptx.count(".entry") == 2 and not instructions(ptx, "atom", "red.")
 
 
-# The most demanding epilogue of each way to store.
-STORES = [
-    ("boxes", Epilogue(BF16, BF16, "pairs")),
-    ("shifted", Epilogue(BF16, BF16, "bias")),
-    ("shifted", Epilogue(BF16, BF16, "scalar")),
-    ("pairs", Epilogue(F32, F32, "pairs")),
-    ("scalar", Epilogue(F32, F32, "scalar")),
-]
+def adding(out, read, write):
+    return Epilogue(formulas.added(out, out, True, False), (read, "number", "number"), (write,))
 
 
-@pytest.mark.parametrize("tile", tiling.WGMMA_TILES, ids=str)
-def test_no_wgmma_kernel_spills(tile):
-    for (variant, epilogue), k_major in zip(STORES, itertools.cycle((True, False))):
-        if variant != "boxes" or tile[1] % 64 == 0:
-            config = Config(BF16, (k_major, k_major), tile, epilogue, variant)
-            assert spilled("wgmma", config, 90) == 0, config
+@pytest.mark.parametrize("shape", tiling.SHAPES, ids=str)
+def test_no_wgmma_kernel_spills(shape):
+    """With the most demanding of `addmm`'s epilogues that the shape is chosen for."""
+    epilogues = [adding(BF16, "vectors", "vectors")]
+    if shape in tiling.SHAPES[: tiling.GENERAL]:
+        epilogues += [adding(BF16, "singly", "shifted"), adding(F32, "pairs", "pairs")]
+    tile = Tile(shape.rows, shape.columns, 64 * shape.lines)
+    for epilogue, k_major in zip(epilogues, itertools.cycle((True, False))):
+        config = WgmmaConfig((BF16, BF16), (k_major, k_major), tile, epilogue, *shape[3:5])
+        assert spilled("wgmma", config, 90) == 0, epilogue[1:]
 
 
 @pytest.mark.parametrize("arch", [80, 89, 90, 100, 120])
 def test_no_wmma_or_merge_kernel_spills(arch):
-    assert spilled("merge", Epilogue(BF16, BF16), arch) == 0
+    assert spilled("merge", adding(BF16, "singly", "singly"), arch) == 0
     kinds = itertools.cycle([(F16, (False, False)), (BF16, (True, True)), (F16, (True, False))])
-    for k, variant in ((4096, "aligned"), (4093, "shifted")):
-        a = geometry.geometry_of(meta(4096, k))
-        matrix = matrix_of(a, (1, 4096, k), (0, k, 1))
-        problem = Problem("mm", BF16, 1, 4096, 4096, k, matrix, matrix, None, BF16, (4096, 4096))
+    for k in (4096, 4093):
+        matrix = matrix_of(geometry.geometry_of(meta(4096, k)), (1, 4096, k), (0, k, 1))
+        problem = Problem(
+            "mm", 1, 4096, 4096, k, matrix, (matrix,), (4096, 4096), formulas.rounded(BF16)
+        )
         options = tiling.wmma_options(geometry.TYPICAL_GPUS[arch], problem)
         for option, (dtype, k_major) in zip(options, kinds, strict=False):
-            epilogue = Epilogue(dtype, dtype)
-            config = Config(dtype, k_major, option.tile, epilogue, variant, option.stages)
-            assert spilled("wmma", config, arch) == 0, config
+            epilogue = adding(dtype, "singly", "singly")
+            config = WmmaConfig(dtype, k_major, option.tile, epilogue, k % 8 > 0, option.stages)
+            assert spilled("wmma", config, arch) == 0, config[:3]

@@ -3,6 +3,7 @@
 from ..runtime.plan import Reference
 from .params import (
     COLUMN,
+    GROUP,
     HALF_BYTES,
     NUMBER,
     PAIRS,
@@ -25,7 +26,10 @@ def epilogue_of(p: Problem) -> Epilogue:
         read = _read(x, p.n)
         reads.append(PAIRS if read == VECTORS and reads.count(VECTORS) == MAX_STAGED else read)
     writes = [_whole(y, p.n) for y in p.results]
-    if writes in ([SINGLY], [PAIRS]) and p.results[0].dtype.itemsize == HALF_BYTES:
+    if writes in ([SINGLY], [PAIRS]) and (
+        p.results[0].dtype.itemsize,
+        p.results[0].column_stride,
+    ) == (HALF_BYTES, 1):
         writes = [SHIFTED]
     return Epilogue(p.formula, tuple(reads), tuple(writes))
 
@@ -33,6 +37,8 @@ def epilogue_of(p: Problem) -> Epilogue:
 def _read(x: Site | Reference, n: int) -> str:
     if isinstance(x, Reference):
         return NUMBER
+    if x.is_grouped:
+        return GROUP
     return ROW if not x.column_stride else COLUMN if not x.row_stride else _whole(x, n)
 
 

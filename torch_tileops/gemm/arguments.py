@@ -70,21 +70,28 @@ def linear_problem(name: str, x: Geometry, *weights: Geometry) -> Problem | Decl
         return MISMATCH
     if weights[-1].shape != weight.shape:
         return MISMATCH
-    if refusal := _check_dtypes(x, weight, None) or _check_dtypes(x, weights[-1], None):
+    if refusal := check_dtypes(x, weight, None) or check_dtypes(x, weights[-1], None):
         return refusal
     leading = _leading(x)
     (batch, batch_stride), (m, row_stride) = [(1, 0), (1, 0), *leading][-2:]
     n, k = math.prod(weight.shape[:-1]), x.shape[-1]
     if len(leading) > 2 or (batch > 1 and m < SKINNY_ROWS):
-        batch, m = 1, math.prod(x.shape[:-1])
-        a = Matrix(x.address, x.misalignment, x.dtype.itemsize, True, 1, m, k, 0, 0, 0, scattered=x)
+        batch, m, a = 1, math.prod(x.shape[:-1]), rows_of(x)
     else:
         a = matrix_of(x, (batch, m, k), (batch_stride, row_stride, x.strides[-1]))
     bs = tuple([matrix_of(w, (batch, n, k), (0, w.strides[0], w.strides[-1])) for w in weights])
     if bs[0].k_major != bs[-1].k_major:
         return Decline("one weight of a gate is transposed in memory, and the other is not")
     shape, formula = x.shape[:-1] + weight.shape[:-1], formulas.rounded(x.dtype, len(bs))
-    return Problem(name, x.dtype, batch, m, n, k, a, bs, shape, formula)
+    return Problem(name, batch, m, n, k, a, bs, shape, formula)
+
+
+def rows_of(x: Geometry) -> Matrix:
+    """All of a tensor's, as one K-major matrix."""
+    m, k, ((_, stride), *others) = math.prod(x.shape[:-1]), x.shape[-1], _leading(x) or [(1, 0)]
+    if others:
+        return Matrix(x.address, x.misalignment, x.dtype, True, 1, m, k, 0, 0, 0, scattered=x)
+    return matrix_of(x, (1, m, k), (0, stride, x.strides[-1]), must_be_k_major=True)
 
 
 def linear(target: Target, x: Geometry, weight: Geometry, bias: Geometry | None) -> Answer:
@@ -118,7 +125,7 @@ def fused(name: str, layer: Layer, target: Target, *args: Any) -> Answer:
     for each, kind in zip(given, kinds[len(pairs) :], strict=True):
         if isinstance(each, Scalar):
             operands.append(each.as_float64 if kind.dtype.is_floating_point else each.as_int64)
-        elif site := _site(each, problem.shape):
+        elif site := site_of(each, problem.shape):
             operands.append(site)
         else:
             return Decline("an operand of the epilogue has rows that are not evenly spaced")
@@ -134,7 +141,7 @@ def fused(name: str, layer: Layer, target: Target, *args: Any) -> Answer:
     return plan._replace(bounds=tuple(bounds))
 
 
-def _site(x: Geometry, shape: tuple[int, ...]) -> Site | None:
+def site_of(x: Geometry, shape: tuple[int, ...]) -> Site | None:
     pairs = zip(x.shape[::-1], shape[::-1], strict=False)
     if len(x.shape) > len(shape) or any(own not in (1, size) for own, size in pairs):
         return None
@@ -161,7 +168,7 @@ def add_product(
     expression = accumulating.epilogue(parts[0].dtype, read, bool(factor), written)
     kinds = Kind(torch.float32, Rank.DIMENSIONED), *map(kind_of, given)
     formula = Formula(expression, types_of(expression, kinds, torch.float32))
-    sites = tuple([site for x in given if (site := _site(x, problem.shape))])
+    sites = tuple([site for x in given if (site := site_of(x, problem.shape))])
     if len(sites) < len(given):
         return MISMATCH
     problem = problem._replace(formula=formula, operands=sites, is_fused=True)
@@ -190,14 +197,12 @@ def _product(
     (batch, m, k), (b_batch, b_k, n) = (1, *a.shape)[-3:], (1, *b.shape)[-3:]
     if (batch, k) != (b_batch, b_k):
         return MISMATCH
-    if refusal := _check_dtypes(a, b, out_dtype):
+    if refusal := check_dtypes(a, b, out_dtype):
         return refusal
     left = matrix_of(a, (batch, m, k), (a.strides[0], a.strides[-2], a.strides[-1]))
     right = matrix_of(b, (batch, n, k), (b.strides[0], b.strides[-1], b.strides[-2]))
     shape, out_dtype = (*a.shape[:-1], n), out_dtype or a.dtype
-    problem = Problem(
-        name, a.dtype, batch, m, n, k, left, (right,), shape, formulas.rounded(out_dtype)
-    )
+    problem = Problem(name, batch, m, n, k, left, (right,), shape, formulas.rounded(out_dtype))
     return problem if out is None else writing_to(problem, out)
 
 
@@ -213,7 +218,7 @@ def writing_to(problem: Problem, *outs: Geometry) -> Problem | Decline:
     return problem._replace(results=tuple(results))
 
 
-def _check_dtypes(a: Geometry, b: Geometry, out_dtype: DType) -> Decline | None:
+def check_dtypes(a: Geometry, b: Geometry, out_dtype: DType) -> Decline | None:
     if a.dtype != b.dtype:
         return Decline("the operands have different dtypes")
     if a.dtype not in HALVES:

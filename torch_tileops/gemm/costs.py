@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ..expr.types import Formula
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
-from .params import LINE_BYTES, Tiling
+from .params import ALONG_M, LINE_BYTES, Tiling
 from .problem import Matrix, Problem
 
 
@@ -49,6 +49,8 @@ class Rates(NamedTuple):
 
 
 RATES = Rates()
+WIDEN = 2.3e-3
+"""For each line of 8-bit elements that is widened."""
 INSTRUCTION = 5e-6
 """For each element of a tile: a multiprocessor issues 128 in a cycle."""
 INSTRUCTIONS = {"silu": 5, "sigmoid": 4, "gelu_tanh": 8, "div": 8, "exp": 8, "pow": 2, "cast": 1}
@@ -72,9 +74,10 @@ CUBLAS_RATES = {1: (1.48e6, 72e6), 2: (2.35e6, 128e6)}
 """Bytes and multiplications per microsecond, by whether all its lines start on 4 bytes."""
 
 
-def _memory(p: Problem, rates: Rates = RATES, down: int = 1, across: int = 1) -> float:
+def _memory(p: Problem, rates: Rates = RATES, down: float = 1, across: int = 1) -> float:
     read = p.a.bytes * (1 + rates.reread * (1 - 1 / across))
-    read += p.b.bytes * len(p.bs) * (1 + rates.reread * (1 - 1 / down))
+    used = p.typical[0] / p.b.matrices if p.grouping == ALONG_M else 1
+    read += p.b.bytes * used * len(p.bs) * (1 + rates.reread * (1 - 1 / down))
     return read * rates.read + p.batch * p.m * p.n * p.element_bytes * rates.write
 
 
@@ -90,7 +93,8 @@ def _instructions(formula: Formula) -> int:
 
 def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling], float]:
     """With the work that all tilings share done once."""
-    sms, m, products, line = gpu.sms, p.m, len(p.bs), LINE_BYTES // p.b.itemsize
+    sms, (batch, m, k), products, line = gpu.sms, p.typical, len(p.bs), LINE_BYTES // p.b.itemsize
+    widening = p.b.itemsize // p.a.itemsize
     a_line, b_line = [
         rates.load * (rates.straddle if x.line_stride * x.itemsize % LINE_BYTES else 1)
         for x in (p.a, p.b)
@@ -100,18 +104,19 @@ def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling]
 
     def estimate(tiling: Tiling) -> float:
         _, tile, width, splits, (pair_m, pair_n), (rows, columns, lines, _, turns), _ = tiling
-        down, across = tiling.clusters(m, p.n)
-        ctas = down * across * p.batch * splits << pair_m + pair_n
+        down, across = p.row_tiles(rows << pair_m), ceil_div(p.n, width << pair_n)
+        ctas = math.ceil(down * batch) * across * splits << pair_m + pair_n
         height, waves = min(rows, m), ceil_div(ctas, sms)
         of_b = width * b_line
         if width % line and not p.b.k_major:
             of_b = line * ceil_div(width, line) * rates.load * rates.straddle
-        loads = a_line * (height if p.a.k_major else rows) * rates.multicast**pair_n
-        loads += of_b * products * rates.multicast**pair_m
+        loads = a_line * (min(rows, p.m) if p.a.k_major else rows) * rates.multicast**pair_n
+        loads += of_b * products * widening * rates.multicast**pair_m
         tensor = rates.tensor * rows * columns * (1 - rates.boost * (1 - ctas / (waves * sms)))
+        tensor = max(tensor, WIDEN * rows / 2) * widening if widening > 1 else tensor
         step = math.cbrt(tensor**3 + (loads * min(ctas / sms, 1)) ** 3 / 4)
         step = max(step, rates.least, loads * min(ctas / sms, 1))
-        mainloop = ceil_div(p.k, tile.depth * splits) * step * lines
+        mainloop = ceil_div(k, tile.depth * splits) * step * lines
         epilogue = height * width * (element if splits == 1 else 4 * products * rates.store)
         busy = waves * (mainloop + epilogue)
         if turns > 1:
@@ -132,7 +137,11 @@ def second_pass(p: Problem) -> float:
 
 
 def wmma(gpu: Gpu, p: Problem, step: float, depth: int, items: int, splits: int) -> float:
-    busiest = ceil_div(items, gpu.sms) * (ceil_div(p.k, depth * splits) + WMMA_EXTRA_STEPS) * step
+    busiest = (
+        ceil_div(items, gpu.sms)
+        * (ceil_div(p.typical[2], depth * splits) + WMMA_EXTRA_STEPS)
+        * step
+    )
     memory, slowdown = _memory(p), 1.0
     if not p.is_aligned:
         if splits == 1:

@@ -9,7 +9,7 @@ from ..expr.emit import Elements, apply
 from ..primitives.convert import split_elements
 from ..primitives.memory import load_global, store_global
 from ..primitives.ptx import Value
-from .params import NUMBER, Epilogue, Sink, View
+from .params import GROUP, NUMBER, Epilogue, Sink, View
 
 
 class Cell(NamedTuple):
@@ -19,6 +19,7 @@ class Cell(NamedTuple):
     """Its row, among those of all planes."""
     column: Value
     inside: Value
+    group: Value = None
 
 
 def address_in(view: View, line: Value, column: Value | int) -> Value:
@@ -26,6 +27,8 @@ def address_in(view: View, line: Value, column: Value | int) -> Value:
 
 
 def load_cell(epilogue: Epilogue, sink: Sink, operand: int, cell: Cell) -> list[Value]:
+    if epilogue.reads[operand] == GROUP:
+        cell = Cell(cell.group, cell.column, cell.inside & (cell.group >= 0))
     address = address_in(sink.operands[operand], cell.line, cell.column)
     return load_global(address, 8 * epilogue.operand_dtypes[operand].itemsize, cell.inside)
 
@@ -66,7 +69,7 @@ def finish_cells(
     ):
         elements = split_elements(words, dtype.itemsize, len(cells))
         for cell, element in zip(cells, elements, strict=True):
-            address = address_in(view, cell.line, 0) + Int64(cell.column) * dtype.itemsize
+            address = address_in(view, cell.line, cell.column)
             store_global(address, element, 8 * dtype.itemsize, cell.inside)
 
 

@@ -5,6 +5,7 @@ Operands are brought into that layout, and the formula is evaluated there.
 """
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import cutlass
@@ -12,6 +13,7 @@ from cutlass import Int32, Int64, cute
 
 from ..primitives import async_copy
 from ..primitives.arithmetic import divide_unsigned
+from ..primitives.control import when
 from ..primitives.convert import join_elements, split_elements
 from ..primitives.hardware import WARP
 from ..primitives.memory import load_global, store_global
@@ -21,6 +23,7 @@ from . import staging as staged
 from .epilogue import Cell, address_in, evaluate, load_cell, values_of
 from .params import (
     COLUMN,
+    GROUP,
     HALF_BYTES,
     LINE_BYTES,
     NUMBER,
@@ -53,9 +56,12 @@ def blocks_of(
     """One for each strip, of the `warp`-th warp of a warpgroup."""
     first = item.row + group * (config.strips * STRIP_ROWS) + warp * WARP_ROWS
     columns = cutlass.min(p.sink.n - item.column, p.work.width)
+    plane, rows = (
+        Int64(item.plane) * p.sink.m,
+        [first + i * STRIP_ROWS for i in range(config.strips)],
+    )
     return [
-        Block(Int64(item.plane) * p.sink.m + row, item.column, p.sink.m - row, columns)
-        for row in [first + i * STRIP_ROWS for i in range(config.strips)]
+        Block(plane + row, item.column, item.row_stop - row, columns, item.group) for row in rows
     ]
 
 
@@ -76,15 +82,17 @@ def _buffer(
 def prepare(config: WgmmaConfig, sink: Sink, blocks: list[Block], staging: Value) -> list[Any]:
     """Start loading the operands, which then arrive while the tile is multiplied.
 
-    Gives the loads of each operand that has few: a row's values, or a column's spread over the lanes.
+    Gives the loads of those that have few: a row's values, or the columns' spread over the lanes.
     """
     epilogue, lane, first, early = config.epilogue, cute.arch.lane_idx(), blocks[0], []
     for i, read in enumerate(epilogue.reads):
         cells = []
-        if read == COLUMN:
+        if read in (COLUMN, GROUP):
             starts = range(0, config.tile.columns, 2 * WARP)
             places = [2 * lane + start + j for start in starts for j in range(2)]
-            cells = [Cell(Int32(0), first.column + at, at < first.columns) for at in places]
+            cells = [
+                Cell(Int32(0), first.column + at, at < first.columns, first.group) for at in places
+            ]
         elif read == ROW:
             rows = [(block, (lane >> 2) + down) for block in blocks for down in (0, HALF)]
             cells = [Cell(block.line + at, Int32(0), at < block.rows) for block, at in rows]
@@ -145,9 +153,9 @@ def finish(
     early: list[Any],
     staging: Value,
 ) -> None:
-    epilogue, chunks, width = config.epilogue, _chunks(config), config.tile.columns
-    buffer, row_words = _buffer(config, staging), []
-    for number, chunk in enumerate(chunks):
+    epilogue, width, buffer = config.epilogue, config.tile.columns, _buffer(config, staging)
+    row_words: list[Value] = []
+    for number, chunk in enumerate(_chunks(config)):
         block = blocks[chunk.strip]
         if VECTORS in epilogue.reads:
             async_copy.wait_for_vectors(config.ahead - 1)
@@ -161,19 +169,42 @@ def finish(
         own = [
             sums[first + i * width // 2 :][: chunk.columns // 2] for i in range(epilogue.products)
         ]
-        for i, words in enumerate(evaluate(epilogue, own, operands)):
-            write, view = epilogue.writes[i], sink.results[i]
-            if write == VECTORS:
-                staged.store_vectors(config.span, view, block, chunk.start, words, buffer)
-            elif write != SHIFTED:
-                size, count = epilogue.formula.output_dtypes[i].itemsize, 1 + (write == PAIRS)
-                runs = split_elements(words, size * count, chunk.columns // 2 // count)
-                for run, place in zip(runs, _places(view, block, chunk, count, size), strict=True):
-                    store_global(place[0], run, 8 * size * count, place[1])
-            elif len(row_words := row_words + words) == width // 4:
+        store = partial(_store, config, sink, block, chunk, buffer, own, operands)
+        if SHIFTED in epilogue.writes:
+            row_words += evaluate(epilogue, own, operands)[0]
+            if chunk.start + chunk.columns == width:
                 for half in range(2):
-                    staged.store_shifted(view, block, half * HALF, row_words[half::2], buffer)
+                    staged.store_shifted(
+                        sink.results[0], block, half * HALF, row_words[half::2], buffer
+                    )
                 row_words = []
+        elif epilogue.formula.expression.nodes[epilogue.products :]:
+            # Without a branch between them, the assembler starts later chunks early, and spills.
+            when(block.columns > chunk.start, store)
+        else:
+            store()
+
+
+def _store(
+    config: WgmmaConfig,
+    sink: Sink,
+    block: Block,
+    chunk: Chunk,
+    buffer: Value,
+    sums: list[list[Value]],
+    operands: list[list[Value]],
+) -> None:
+    epilogue = config.epilogue
+    for i, words in enumerate(evaluate(epilogue, sums, operands)):
+        write, view = epilogue.writes[i], sink.results[i]
+        if write == VECTORS:
+            staged.store_vectors(config.span, view, block, chunk.start, words, buffer)
+            continue
+        size, count = epilogue.formula.output_dtypes[i].itemsize, 1 + (write == PAIRS)
+        runs = split_elements(words, size * count, chunk.columns // 2 // count)
+        places = _places(view, block, chunk, count, size if count > 1 else view.column_bytes)
+        for run, (address, is_wanted) in zip(runs, places, strict=True):
+            store_global(address, run, 8 * size * count, is_wanted)
 
 
 def _operand(
@@ -191,7 +222,7 @@ def _operand(
         return [sink.operands[i]]
     if read == ROW:
         return values_of(epilogue, i, [early[2 * chunk.strip + j // 2] for j in range(4)])
-    if read == COLUMN:
+    if read in (COLUMN, GROUP):
         loads, quarter = [], cute.arch.lane_idx() & 3
         for pair in range(chunk.start // 2, (chunk.start + chunk.columns) // 2, 4):
             held = join_elements(early[pair // WARP * 2 :][:2], size)

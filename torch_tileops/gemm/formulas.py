@@ -1,6 +1,7 @@
 """The epilogues of the plain products, in the language that fused functions are traced into."""
 
 import functools
+import operator
 
 import torch
 
@@ -40,3 +41,14 @@ def added(out: torch.dtype, addend: torch.dtype, is_scaled: bool, is_empty: bool
 
 def _matrix(dtype: torch.dtype) -> Kind:
     return Kind(dtype, Rank.DIMENSIONED)
+
+
+@functools.cache
+def scaled(out: torch.dtype, scales: tuple[torch.dtype, ...], bias: torch.dtype | None) -> Formula:
+    """The sums times each of the scales, plus the bias. The operands are in that order."""
+    builder, dtypes = Builder(), (F32, *scales, *filter(None, [bias]))
+    inputs = [builder.input() for _ in dtypes]
+    values = [x.to(F32) for x in inputs]
+    total = functools.reduce(operator.mul, values[: 1 + len(scales)])
+    expression = builder.finish([(total + values[-1] if bias else total).to(out)], inputs)
+    return Formula(expression, types_of(expression, tuple(map(_matrix, dtypes)), F32))

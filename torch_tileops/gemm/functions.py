@@ -12,8 +12,10 @@ from torch import Tensor
 from ..runtime.dispatch import run_declined
 from ..runtime.operands import unwrapped
 from . import ops as ops
+from .grouped import ops as _grouped  # noqa: F401
+from .quantized import ops as _quantized  # noqa: F401
 
-__all__ = ["addmm", "bmm", "linear", "mm"]
+__all__ = ["addmm", "bmm", "grouped_mm", "linear", "mm", "quantized_linear", "scaled_mm"]
 
 _ops = torch.ops.tileops
 
@@ -77,3 +79,37 @@ def addmm(
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
     return _ops.linear.default(input, weight, bias)
+
+
+def grouped_mm(
+    mat_a: Tensor,
+    mat_b: Tensor,
+    *,
+    offs: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """`torch.nn.functional.grouped_mm`. What no group owns comes out zero."""
+    return _ops.grouped_mm.default(mat_a, mat_b, offs, bias, out_dtype)
+
+
+def quantized_linear(
+    input: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None = None
+) -> Tensor:
+    """`linear(input, values * scales, bias)`, for a weight from `quantize_rowwise`."""
+    return _ops.quantized_linear.default(input, values, scales, bias)
+
+
+def scaled_mm(
+    input: Tensor,
+    mat2: Tensor,
+    scale_a: Tensor,
+    scale_b: Tensor,
+    bias: Tensor | None = None,
+    scale_result: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    use_fast_accum: bool = False,
+) -> Tensor:
+    """PyTorch's `_scaled_mm`: `(input * scale_a) @ (mat2 * scale_b) + bias` for fp8 operands."""
+    options = bias, scale_result, out_dtype, use_fast_accum
+    return _ops.scaled_mm.default(input, mat2, scale_a, scale_b, *options)

@@ -18,8 +18,8 @@ from .epilogue import sink_types
 from .params import BARRIER_BYTES, MAX_STAGES, Ring, WgmmaConfig, WgmmaParams
 
 ARCH = 90
-REGISTERS = {8: (40, 232), 12: (32, 160)}
-"""Of a producer's thread and of a consumer's, by the consumer warps. They fill the register file."""
+REGISTERS = {8: (24, 240), 12: (32, 160)}
+"""Of a producer's thread and a consumer's, by the consumer warps. They fill the register file."""
 
 
 @cute.kernel
@@ -67,12 +67,19 @@ def wgmma_kernel(
         _consume(config, p, pipeline, warp)
 
 
+def _begin(config: WgmmaConfig, p: WgmmaParams, index: Int32) -> scheduler.Item:
+    if config.grouping:
+        follow_previous_kernel(ARCH)
+    item = scheduler.locate(p.work, index, config)
+    follow_previous_kernel(ARCH)
+    return item
+
+
 @cute.jit
 def _produce(config: Constexpr, p: WgmmaParams, maps: Any, pipeline: Pipeline) -> None:
     first, end, step = scheduler.own_items(p.work)
     for index in range(first, end, step):
-        item = scheduler.locate(p.work, index, config.tile)
-        follow_previous_kernel(ARCH)
+        item = _begin(config, p, index)
         pipeline = mainloop_wgmma.load(config, p, maps, item, pipeline)
     if scheduler.is_paired(p.work) != 0:  # This CTA must outlive the other's last arrivals.
         for _ in cutlass.range(p.ring.stages, unroll=1):
@@ -88,12 +95,11 @@ def _consume(config: Constexpr, p: WgmmaParams, pipeline: Pipeline, warp: Int32)
     if const_expr(config.turns > 1):
         group, turn = turn, group
     for index in range(first + turn * step, end, config.turns * step):
-        item = scheduler.locate(p.work, index, config.tile)
+        item = _begin(config, p, index)
         blocks = epilogue_wgmma.blocks_of(config, p, item, group, warp & 3)
-        follow_previous_kernel(ARCH)
         early = epilogue_wgmma.prepare(config, p.sink, blocks, staging)
         if const_expr(config.turns > 1):
-            before = scheduler.locate(p.work, cutlass.max(index - step, 0), config.tile)
+            before = scheduler.locate(p.work, cutlass.max(index - step, 0), config)
             others = cute.ceil_div(before.k_stop - before.k_start, config.tile.depth)
             pipeline = pipeline.skipped(others * Int32(index > first))
             wait_at(1 + turn, config.consumer_warps * WARP, index > first)

@@ -43,7 +43,9 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
         stages * config.stage_elements,
         byte_alignment=128,
     )
-    item = scheduler.locate(p.work, cute.arch.block_idx()[0], config.tile)
+    if const_expr(config.grouping):
+        follow_previous_kernel(setup.arch)
+    item = scheduler.locate(p.work, cute.arch.block_idx()[0], config)
     streams = _streams(config, p, item, ring)
     warp = cute.arch.warp_idx()
     down, across = divide_unsigned(warp, config.warps[1])
@@ -76,11 +78,11 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
     row, column, count = item.row + corner[0], item.column + corner[1], len(fragments[1])
     for i in cutlass.range_constexpr(len(sums) // count):
         strip = sums[i * count : (i + 1) * count]
-        _store_strip(config, p.sink, slab, strip, item.plane, row + i * SIDE, column)
+        _store_strip(config, p.sink, slab, strip, item, row + i * SIDE, column)
 
 
 def _streams(config: WmmaConfig, p: WmmaParams, item: scheduler.Item, ring: Any) -> list[Any]:
-    spans = (item.row, p.sink.m), (item.column, p.sink.n)
+    spans = (item.row, item.row_stop), (item.column, p.sink.n)
     return [
         wmma_streams.stream_of(config, i, p.operands[i], item.batch, *spans[operand], ring)
         for i, operand in enumerate(config.operands)
@@ -128,7 +130,7 @@ def _store_strip(
     sink: Sink,
     slab: Any,
     strip: list[Fragment],
-    plane: Int32,
+    item: scheduler.Item,
     row: Int32,
     column: Int32,
 ) -> None:
@@ -137,19 +139,19 @@ def _store_strip(
     for i in cutlass.range_constexpr(len(strip)):
         wmma.store_d(slab + i * SIDE, strip[i], pitch, "row")
     cute.arch.sync_warp()
-    filled = cutlass.min(sink.m - row, SIDE) * width
+    filled = cutlass.min(item.row_stop - row, SIDE) * width
     for start in range(cute.arch.lane_idx(), filled, CELLS_IN_FLIGHT * WARP):
-        _finish(config, sink, slab, start, plane, row, column)
+        _finish(config, sink, slab, start, item, row, column)
     cute.arch.sync_warp()
 
 
 def _finish(
-    config: WmmaConfig, sink: Sink, slab: Any, start: Value, plane: Value, row: Value, column: Value
+    config: WmmaConfig, sink: Sink, slab: Any, start: Value, item: Any, row: Value, column: Value
 ) -> None:
     width, pitch = _warp_extent(config, 1), _slab_pitch(config)
     places = [divide_unsigned(start + i * WARP, width) for i in range(CELLS_IN_FLIGHT)]
-    line, rows, columns = Int64(plane) * sink.m + row, sink.m - row, sink.n - column
-    cells = [Cell(line + i, column + j, (i < rows) & (j < columns)) for i, j in places]
+    line, rows, columns = Int64(item.plane) * sink.m + row, item.row_stop - row, sink.n - column
+    cells = [Cell(line + i, column + j, (i < rows) & (j < columns), item.group) for i, j in places]
     products = range(config.epilogue.products)
     sums = [[slab[i * pitch + product * width + j] for i, j in places] for product in products]
     finish_cells(config.epilogue, sink, cells, sums)

@@ -1,5 +1,6 @@
 """Turns a product and its tiling into launches: the multiplication, and a merge of its splits."""
 
+import dataclasses
 import math
 
 import torch
@@ -10,6 +11,9 @@ from ..runtime.plan import KernelSpec, Launch, PlanBuilder, TensorMap, ceil_div
 from . import formulas
 from .accesses import epilogue_of
 from .params import (
+    ALONG_K,
+    ALONG_M,
+    ENTRY_BYTES,
     LINE_BYTES,
     MAX_STAGES,
     MERGE_COLUMNS,
@@ -42,7 +46,14 @@ KNOBS = 1, (1, 0)
 
 
 def multiply(gpu: Gpu, p: Problem, route: str, tiles: Tiling, builder: PlanBuilder) -> list[Launch]:
-    name, work, merges = f"{p.name}_{route}", _work(p, route, tiles), []
+    name, work, before, merges = f"{p.name}_{route}", _work(p, route, tiles), [], []
+    if p.groups:
+        entries = work.tiles_m if p.grouping == ALONG_M else p.batch
+        work = work._replace(table=builder.scratch(entries * ENTRY_BYTES))
+        length, rows = (p.m, tiles.tile.rows) if p.grouping == ALONG_M else (p.k, 0)
+        spec = KernelSpec(f"{p.name}_table", f"{__package__}.grouped.kernel_table", None)
+        params = p.groups.ends, work.table, p.groups.number, length, rows, entries
+        before.append(Launch(spec, 1, WARP, params))
     if work.splits > 1:
         pitch = round_up(p.n, MERGE_COLUMNS)
         size = 4 * p.batch * work.splits * p.m * pitch
@@ -51,13 +62,16 @@ def multiply(gpu: Gpu, p: Problem, route: str, tiles: Tiling, builder: PlanBuild
         formula = formulas.rounded(torch.float32, len(parts))
         p = p._replace(formula=formula, operands=(), results=parts)
     if route == "wmma":
-        return [_wmma(name, p, tiles, work), *merges]
-    return [_wgmma(name, gpu, p, tiles, work), *merges]
+        return [*before, _wmma(name, p, tiles, work), *merges]
+    return [*before, _wgmma(name, gpu, p, tiles, work), *merges]
 
 
 def _work(p: Problem, route: str, tiles: Tiling) -> Work:
     rows, _, depth = tiles.tile
-    tiles_m, tiles_n = tiles.clusters(p.m, p.n)
+    tiles_m = ceil_div(p.m, rows << tiles.pairs[0])
+    tiles_n = ceil_div(p.n, tiles.width << tiles.pairs[1])
+    if p.groups and p.grouping == ALONG_M:  # At most. The rows that no group owns are one more.
+        tiles_m = min(p.m // rows + p.groups.number + 1, p.m)
     length = round_up(ceil_div(p.k, tiles.splits), depth)
     splits = ceil_div(p.k, length) if p.k else 1
     last = round_up(p.m, VECTOR), round_up(p.n, VECTOR)
@@ -70,7 +84,9 @@ def _work(p: Problem, route: str, tiles: Tiling) -> Work:
         )
     items = p.batch * splits * tiles_m * tiles_n
     band = min(BAND // max(rows, 128) >> tiles.pairs[0], tiles_m)
-    return Work(items, tiles_m, tiles_n, tiles.pairs, band, tiles.width, *last, splits, length, p.k)
+    band = 1 if p.groups and p.row_tiles(rows) == 1 else band  # Empty tiles then come last.
+    along_k = splits, length, p.k
+    return Work(items, tiles_m, tiles_n, tiles.pairs, band, tiles.width, *last, *along_k, p.m)
 
 
 def _sink(p: Problem) -> Sink:
@@ -92,7 +108,9 @@ def _merge(name: str, p: Problem, parts: tuple[Site, ...], splits: int) -> Launc
 
 def _wmma(name: str, p: Problem, tiles: Tiling, work: Work) -> Launch:
     k_major, epilogue = (p.a.k_major, p.b.k_major), epilogue_of(p).singly()
-    config = WmmaConfig(p.dtype, k_major, tiles.tile, epilogue, not p.is_aligned, tiles.stages)
+    config = WmmaConfig(
+        p.dtype, k_major, tiles.tile, epilogue, not p.is_aligned, tiles.stages, p.grouping
+    )
     operands = [
         Lines(x.address, x.end, x.batch_stride, x.line_stride, int(not x.is_aligned))
         for x in (p.a, *p.bs)
@@ -106,7 +124,16 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
     a, b, (rows, columns, depth), shape = p.a, p.b, tiles.tile, tiles.shape
     # Partial sums have padded rows, so their pairs may run past an odd edge.
     epilogue = epilogue_of(p._replace(n=p.results[0].row_stride) if work.splits > 1 else p)
-    config = WgmmaConfig(p.dtype, (a.k_major, b.k_major), tiles.tile, epilogue, *shape[3:], *KNOBS)
+    config = WgmmaConfig(
+        (a.dtype, b.dtype),
+        (a.k_major, b.k_major),
+        tiles.tile,
+        epilogue,
+        *shape[3:],
+        p.grouping,
+        p.promotes,
+        *KNOBS,
+    )
 
     a_rows = min(rows, p.m) if a.k_major else rows
     b_rows = tiles.width if b.k_major else round_up(columns, config.line)
@@ -114,8 +141,11 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
     b_reach = shape.columns - columns + b_rows
     a_bytes, b_bytes = [round_up(count, 8) * LINE_BYTES for count in (a_rows, b_reach)]
     overhang = max(rows * LINE_BYTES - a_bytes, shape.columns * LINE_BYTES, b_bytes) - b_bytes
-    stage_bytes, fixed = (a_bytes + b_bytes) * shape.lines + overhang, config.ring_offset
-    loaded_bytes = (a_rows + b_rows * len(p.bs)) * shape.lines * LINE_BYTES
+    stage_bytes, fixed = (
+        (a_bytes + b_bytes * config.widening) * shape.lines + overhang,
+        config.ring_offset,
+    )
+    loaded_bytes = (a_rows + b_rows * len(p.bs) * config.widening) * shape.lines * LINE_BYTES
     stages = (gpu.shared_bytes // 2 - CTA_RESERVE - fixed) // stage_bytes
     is_few = stages < MIN_STAGES or stages * loaded_bytes < MIN_BYTES_IN_FLIGHT
     if is_few or config.trades_registers:
@@ -126,8 +156,9 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
     stages = min(stages, MAX_STAGES, max(steps, 2))
     ring = Ring(stages, stage_bytes, loaded_bytes, a_bytes, b_bytes)
 
-    maps = [_operand_map(a, a_rows, tiles.pairs[1])]
-    maps += [_operand_map(x, b_rows, tiles.pairs[0]) for x in p.bs]
+    map_of = _ragged_map if p.grouping == ALONG_K else _operand_map
+    maps = [map_of(a, a_rows, tiles.pairs[1])]
+    maps += [map_of(x, b_rows, tiles.pairs[0]) for x in p.bs]
     params = (
         *maps[:2],
         maps[-1],
@@ -144,3 +175,18 @@ def _operand_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:
     box = line, (rows if x.k_major else line) >> is_shared, 1
     sizes = x.length, x.lines, x.matrices
     return TensorMap(x.address, x.itemsize, sizes, strides, box, LINE_BYTES)
+
+
+def _ragged_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:
+    """An MN-major operand, of which a box may be cut short at any line.
+
+    Both outer dimensions step by one line, and the first is only one box long. To get the `count`
+    lines that end at `end`, and zeros after them, start `count` before its edge, at `end`.
+    """
+    view, line, pitch = (
+        _operand_map(x, rows, is_shared),
+        LINE_BYTES // x.itemsize,
+        x.line_stride * x.itemsize,
+    )
+    base, sizes = view.base + -line * pitch, (x.length, line, x.lines + 1)
+    return dataclasses.replace(view, base=base, sizes=sizes, strides=(pitch, pitch))

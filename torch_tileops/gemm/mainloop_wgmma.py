@@ -1,5 +1,6 @@
 """One item's way along K in the WGMMA kernel, for the producer and for a consumer."""
 
+import itertools
 from typing import Any
 
 import cutlass
@@ -7,27 +8,29 @@ from cutlass import Constexpr, Float32, Int32, const_expr, cute
 from cutlass.experimental import primitives as prims
 
 from ..primitives import async_copy, wgmma
+from ..primitives.arithmetic import divide_unsigned
 from ..primitives.control import when
-from ..primitives.convert import ELEMENT_TYPES
-from ..primitives.hardware import WARP
+from ..primitives.convert import ELEMENT_TYPES, widen_pair
+from ..primitives.hardware import VECTOR_BYTES, WARP
+from ..primitives.memory import load_shared
 from ..primitives.pipeline import Pipeline
 from ..primitives.ptx import Value
+from ..primitives.registers import update_in_place
 from ..primitives.sync import arrive_at
 from . import scheduler
-from .params import LINE_BYTES, WgmmaConfig, WgmmaParams
+from .params import ALONG_K, LINE_BYTES, STRIP_ROWS, WARP_ROWS, WgmmaConfig, WgmmaParams
 from .scheduler import Item
 
+Tiles = list[tuple[Value, Value]]
 
-def _tiles(config: WgmmaConfig, p: WgmmaParams, pipeline: Pipeline) -> list[tuple[Value, Value]]:
-    """The addresses of A's and of B's in the current stage."""
-    ring = p.ring
+
+def _tiles(config: WgmmaConfig, p: WgmmaParams, pipeline: Pipeline) -> Tiles:
+    """For each line of B in the current stage, the addresses of A's tile and of its own."""
+    ring, widening = p.ring, config.widening
     stage = pipeline.full + config.ring_offset + pipeline.stage * ring.stage_bytes
-    starts = [stage + i * (ring.a_bytes + ring.b_bytes) for i in range(_lines(config))]
-    return [(a, a + ring.a_bytes) for a in starts]
-
-
-def _lines(config: WgmmaConfig) -> int:
-    return config.tile.depth // config.line
+    lines = [divmod(line, widening) for line in range(config.tile.depth // config.line)]
+    starts = [(stage + i * (ring.a_bytes + widening * ring.b_bytes), j) for i, j in lines]
+    return [(a, a + ring.a_bytes + j * ring.b_bytes) for a, j in starts]
 
 
 @cute.jit
@@ -51,11 +54,14 @@ def _load_stage(
         rows, first = config.tile[operand], (item.row, item.column)[operand]
         batch = cutlass.min(item.batch, p.last_batch[operand])
         line = half * ((rows if config.k_major[operand] else config.line) // 2)
-        for i, addresses in enumerate(tiles):
+        for i in range(0, len(tiles), 1 if operand else config.widening):
             depth = k + i * config.line
+            if config.grouping == ALONG_K:  # See `launches._ragged_map`.
+                wanted = cutlass.max(cutlass.min(item.k_stop - depth, config.line), 0)
+                depth, batch = config.line - wanted, depth + wanted
             for product in range(config.epilogue.products if operand else 1):
                 tile, view = (
-                    addresses[operand] + (product * rows + line) * LINE_BYTES,
+                    tiles[i][operand] + (product * rows + line) * LINE_BYTES,
                     operand + product,
                 )
                 if config.k_major[operand]:
@@ -80,33 +86,87 @@ def multiply(
     lane, is_paired = cute.arch.lane_idx(), scheduler.is_paired(p.work)
     rank, releases = lane & is_paired, lane <= is_paired
     sums = [Float32(0) for _ in range(config.strips * config.strip_sums)]
-    previous = pipeline.stage
+    # Where one batch of products can stay in flight, it is the previous stage that becomes free.
+    overlaps, previous = config.widening == 1 and not config.promotes, pipeline.stage
     for k in cutlass.range(item.k_start, item.k_stop, config.tile.depth, unroll=1):
         pipeline.wait_until_full()
-        sums = _multiply_stage(config, wgmma.fence(sums), _tiles(config, p, pipeline), group)
-        wgmma.commit()
-        # One batch stays in flight, so it is the previous stage that becomes free.
-        sums = wgmma.wait(sums, 1)
-        pipeline.release(previous, rank, releases & (k > item.k_start))
-        previous = pipeline.stage
+        sums = _multiply_stage(config, sums, _tiles(config, p, pipeline), group)
+        if const_expr(overlaps):
+            pipeline.release(previous, rank, releases & (k > item.k_start))
+            previous = pipeline.stage
+        else:
+            pipeline.release(pipeline.stage, rank, releases)
         pipeline = pipeline.advanced()
     if const_expr(config.turns > 1):
         arrive_at(next_turn[0], config.consumer_warps * WARP, next_turn[1])
-    sums = wgmma.wait(sums, 0)
-    pipeline.release(previous, rank, releases)
+    if const_expr(overlaps):
+        sums = wgmma.wait(sums, 0)
+        pipeline.release(previous, rank, releases & (item.k_stop > item.k_start))
     return pipeline, sums
 
 
 def _multiply_stage(
-    config: WgmmaConfig, sums: list[Value], tiles: list[tuple[Value, Value]], group: Value
+    config: WgmmaConfig, sums: list[Value], tiles: Tiles, group: Value
 ) -> list[Value]:
-    count, element, k_major = config.strip_sums, ELEMENT_TYPES[config.dtype], config.k_major
-    strips = [sums[i : i + count] for i in range(0, len(sums), count)]
-    for a, b in tiles:
-        a += group * (config.strips * wgmma.BOX_BYTES)
+    tiles = [(a + group * (config.strips * STRIP_ROWS * LINE_BYTES), b) for a, b in tiles]
+    if config.widening > 1:
+        return _widened(config, sums, tiles)
+    return (_promoted if config.promotes else _plain)(config, sums, tiles)
+
+
+def _strips(config: WgmmaConfig, sums: list[Value]) -> list[list[Value]]:
+    return [sums[i : i + config.strip_sums] for i in range(0, len(sums), config.strip_sums)]
+
+
+def _step(
+    config: WgmmaConfig, sums: list[Value], a: Value, b: Value, step: int, adds: bool = True
+) -> list[Value]:
+    left, right = [
+        wgmma.descriptor(x, step, k) for x, k in zip((a, b), config.k_major, strict=True)
+    ]
+    elements = [ELEMENT_TYPES[dtype] for dtype in config.dtypes]
+    return wgmma.multiply_add(sums, left, right, elements, config.k_major, adds)
+
+
+def _plain(config: WgmmaConfig, sums: list[Value], tiles: Tiles) -> list[Value]:
+    strips = _strips(config, wgmma.fence(sums))
+    for (a, b), step in itertools.product(tiles, range(wgmma.STEPS)):
+        strips = [
+            _step(config, own, a + i * wgmma.BOX_BYTES, b, step) for i, own in enumerate(strips)
+        ]
+    wgmma.commit()
+    return wgmma.wait([total for own in strips for total in own], 1)
+
+
+def _promoted(config: WgmmaConfig, sums: list[Value], tiles: Tiles) -> list[Value]:
+    """While one warpgroup adds its part to the sums, the other has the tensor cores."""
+    strips = _strips(config, sums)
+    for (a, b), i in itertools.product(tiles, range(len(strips))):
+        part = wgmma.fence(wgmma.unset(config.strip_sums))
         for step in range(wgmma.STEPS):
-            right = wgmma.descriptor(b, step, k_major[1])
-            for i, own in enumerate(strips):
-                left = wgmma.descriptor(a + i * wgmma.BOX_BYTES, step, k_major[0])
-                strips[i] = wgmma.multiply_add(own, left, right, element, k_major)
+            part = _step(config, part, a + i * wgmma.BOX_BYTES, b, step, adds=step > 0)
+        wgmma.commit()
+        added = [x + y for x, y in zip(strips[i], wgmma.wait(part, 0), strict=True)]
+        strips[i] = update_in_place(
+            "", added, []
+        )  # Ahead of the next part, which needs its registers.
     return [total for own in strips for total in own]
+
+
+def _widened(config: WgmmaConfig, sums: list[Value], tiles: Tiles) -> list[Value]:
+    """Each lane reads its elements of A and widens them, while the batch before is multiplied."""
+    narrow, wide = [ELEMENT_TYPES[dtype] for dtype in config.dtypes]
+    row, quarter = divide_unsigned(cute.arch.lane_idx(), 4)
+    own = ((cute.arch.warp_idx() & 3) * WARP_ROWS + row) * LINE_BYTES + 2 * quarter
+    corners = [down * LINE_BYTES + across for across in (0, 8) for down in (0, 8)]
+    for i, (a, b) in enumerate(tiles):
+        steps = [i % config.widening * wgmma.STEPS + step for step in range(wgmma.STEPS)]
+        starts = [a + own + (row ^ step) * VECTOR_BYTES for step in steps]
+        pairs = [[load_shared(start + at, 16)[0] for at in corners] for start in starts]
+        fragments = [[widen_pair(pair, narrow, wide) for pair in four] for four in pairs]
+        sums = wgmma.fence(sums, [word for fragment in fragments for word in fragment])
+        for step, fragment in enumerate(fragments):
+            right = wgmma.descriptor(b, step, True)
+            sums = wgmma.multiply_add(sums, fragment, right, (wide, wide), config.k_major)
+        wgmma.commit()
+    return wgmma.wait(sums, 0)

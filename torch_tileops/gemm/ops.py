@@ -17,7 +17,7 @@ arguments = Deferred(__package__, "arguments")
 FACTORS = "*, Scalar beta=1, Scalar alpha=1"
 
 
-def _to_autocast_dtype(*args: Any) -> list[Any]:
+def to_autocast_dtype(*args: Any) -> list[Any]:
     dtype = torch.get_autocast_dtype("cuda")
     return [x.to(dtype) if autocasts(x) and x.is_cuda else x for x in args]
 
@@ -52,7 +52,7 @@ def _declare(schema: str, planner: Callable[..., Any], gradient: Gradient) -> No
         reference=partial(_with_out_dtype, name) if typed else None,
         gradient=gradient,
         run_time=("beta", "alpha"),
-        autocast=None if typed else _to_autocast_dtype,
+        autocast=None if typed else to_autocast_dtype,
         flops=partial(_flops, name),
     )
     define(op)

@@ -38,12 +38,19 @@ MERGE_LOADS = 8
 WMMA_PADDING = VECTOR
 """Elements after each line of a tile, which put eight successive lines on different banks."""
 
-NUMBER, ROW, COLUMN = "number", "row", "column"
-"""An epilogue's operand that is a kernel parameter, or has one value for each row or column."""
+NUMBER, ROW, COLUMN, GROUP = "number", "row", "column", "group"
+"""An epilogue's operand that is a kernel parameter, or has one value for each row, for each column,
+or for each column of each group."""
 SINGLY, PAIRS, VECTORS = "singly", "pairs", "vectors"
 """How a matrix is read or written. Vectors are of 16-bit elements, and pass shared memory."""
 SHIFTED = "shifted"
 """How an only result of 16 bits may be written too: in vectors, at any alignment."""
+
+ALONG_M, ALONG_K = "m", "k"
+"""Where a product is cut into groups, whose ends only the GPU knows. Along M each group has a B of
+its own, and along K a result."""
+ENTRY_BYTES = 16
+"""Of the table that lists groups, or their rows of tiles: the group, a start and an end."""
 
 
 class Epilogue(NamedTuple):
@@ -63,7 +70,7 @@ class Epilogue(NamedTuple):
         return [kind.dtype for kind in self.formula.types[self.products :][: len(self.reads)]]
 
     def singly(self) -> "Epilogue":
-        reads = tuple([read if read == NUMBER else SINGLY for read in self.reads])
+        reads = tuple([read if read in (NUMBER, GROUP) else SINGLY for read in self.reads])
         return Epilogue(self.formula, reads, (SINGLY,) * len(self.writes))
 
 
@@ -100,12 +107,6 @@ class Tiling(NamedTuple):
     stages: int = 0
     """Of the WMMA kernel. WGMMA's follow from the rest."""
 
-    def clusters(self, m: int, n: int) -> tuple[int, int]:
-        """Along M and N."""
-        return ceil_div(m, self.tile.rows << self.pairs[0]), ceil_div(
-            n, self.width << self.pairs[1]
-        )
-
 
 class WmmaConfig(NamedTuple):
     dtype: torch.dtype
@@ -116,6 +117,7 @@ class WmmaConfig(NamedTuple):
     is_shifted: bool
     """An operand's lines may start off 16 bytes."""
     stages: int
+    grouping: str = ""
 
     @property
     def operands(self) -> tuple[int, ...]:
@@ -147,21 +149,30 @@ class WmmaConfig(NamedTuple):
 
 
 class WgmmaConfig(NamedTuple):
-    dtype: torch.dtype
+    dtypes: tuple[torch.dtype, torch.dtype]
+    """Of A and of B. An 8-bit A beside a 16-bit B is widened in registers."""
     k_major: tuple[bool, bool]
     tile: Tile
     epilogue: Epilogue
     groups: int
     turns: int
     """As in `Shape`."""
+    grouping: str = ""
+    promotes: bool = False
+    """Sums leave the tensor cores after each line, since those of fp8 lose bits in there."""
     ahead: int = 1
     """The spans of an operand that are on their way while the epilogue works on one."""
     knobs: tuple[int, int] = (1, 0)
 
     @property
     def line(self) -> int:
-        """Elements."""
-        return LINE_BYTES // self.dtype.itemsize
+        """Elements, of B."""
+        return LINE_BYTES // self.dtypes[1].itemsize
+
+    @property
+    def widening(self) -> int:
+        """The lines of B for one of A."""
+        return self.dtypes[1].itemsize // self.dtypes[0].itemsize
 
     @property
     def strips(self) -> int:
@@ -180,7 +191,7 @@ class WgmmaConfig(NamedTuple):
     @property
     def trades_registers(self) -> bool:
         """Whether the accumulators need the registers of a whole producer warpgroup."""
-        return self.consumer_warps > 4 and self.strips * self.strip_sums > 64
+        return self.consumer_warps > 4 and (self.strips + self.promotes) * self.strip_sums > 64
 
     @property
     def threads(self) -> int:
@@ -189,7 +200,11 @@ class WgmmaConfig(NamedTuple):
     @property
     def span(self) -> int:
         """The columns that the epilogue finishes at a time."""
-        is_light = self.epilogue.products == 1 and set(self.epilogue.reads) <= {NUMBER, COLUMN}
+        is_light = self.epilogue.products == 1 and set(self.epilogue.reads) <= {
+            NUMBER,
+            COLUMN,
+            GROUP,
+        }
         is_roomy = self.strips * self.strip_sums <= ROOMY_SUMS
         return self.knobs[1] or (64 if is_light and is_roomy else 32)
 
@@ -230,6 +245,9 @@ class Work(NamedTuple):
     split_length: Any
     """A multiple of the tile's K. No split is empty, unless K is 0."""
     k: Any
+    m: Any
+    table: Any = 0
+    """Of groups: an entry for each row of tiles if they lie along M, and else for each group."""
 
 
 class View(NamedTuple):
@@ -269,7 +287,7 @@ class WmmaParams(NamedTuple):
 
 
 class Ring(NamedTuple):
-    """The stages of the WGMMA kernel. Each has, for every line's worth of K, tiles of A and B."""
+    """The stages of the WGMMA kernel. Each has, for every line of A, its tile and those of B."""
 
     stages: Any
     stage_bytes: Any

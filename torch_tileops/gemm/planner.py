@@ -2,8 +2,6 @@
 
 from typing import NamedTuple
 
-import torch
-
 from ..copies.planner import copy_launches
 from ..primitives.hardware import VECTOR_BYTES
 from ..runtime.geometry import Geometry, Gpu, Target
@@ -36,36 +34,43 @@ class Choice(NamedTuple):
 
 
 def plan_products(target: Target, *problems: Problem) -> Plan | Decline:
-    """The results of each, in order. An operand that several read is repacked once."""
-    gpu, route = target.gpu, target.route
+    """The results of each, in order."""
+    builder = PlanBuilder()
+    placed = [with_results(p, builder) for p in problems]
+    results, found = len(builder.buffers), product_launches(target, builder, *placed)
+    return found if isinstance(found, Decline) else builder.plan(found[0], results, found[1])
+
+
+def product_launches(
+    target: Target, builder: PlanBuilder, *problems: Problem
+) -> tuple[str, list[Launch]] | Decline:
+    """With the last one's route. An operand that several read is repacked once."""
+    gpu, route, steps = target.gpu, target.route, list[Launch]()
     if route not in (None, "wmma") and gpu.arch != HOPPER:
         return Decline(f"the route {route} needs sm_{HOPPER}; name the route wmma")
-    builder, steps = PlanBuilder(), list[Launch]()
-    placed = [with_results(p, builder) for p in problems]
-    results = len(builder.buffers)
     copies: dict[tuple[object, ...], Reference] = {}
 
-    def aligned(x: Matrix, dtype: torch.dtype) -> Matrix:
+    def aligned(x: Matrix) -> Matrix:
         if x.is_aligned:
             return x
-        y, key = _packed(x), (x.address.index, x.address.offset, x.shape, x.strides)
+        y, key = _packed(x), (repr(x.address), x.shape, x.strides)
         if key not in copies:
             copies[key] = builder.scratch(y.matrices * y.lines * y.line_stride * y.itemsize)
-            source, copy = _views(x, y, dtype)
+            source, copy = _views(x, y)
             steps.extend(copy_launches(gpu, source, x.address, copy, copies[key]))
         return y._replace(address=copies[key])
 
-    for p in placed:
+    for p in problems:
         if 0 in p.shape:
             continue
         choice = _choose(target, p)
         if isinstance(choice, Decline):
             return choice
         if choice.repacks:
-            p = p._replace(a=aligned(p.a, p.dtype), bs=tuple([aligned(b, p.dtype) for b in p.bs]))
+            p = p._replace(a=aligned(p.a), bs=(*map(aligned, p.bs),))
         steps += launches.multiply(gpu, p, choice.route, choice.tiles, builder)
         route = choice.route
-    return builder.plan(route or "wmma", results, steps)
+    return route or "wmma", steps
 
 
 def with_results(p: Problem, builder: PlanBuilder) -> Problem:
@@ -79,7 +84,9 @@ def _choose(target: Target, p: Problem) -> Choice | Decline:
     gpu = target.gpu
     if max(p.m, p.n, p.k) > MAX_SIDE:
         return Decline("a dimension does not fit 31 bits")
-    if target.force or (gpu.arch == HOPPER and _is_decoding(p)):
+    if p.a.itemsize == 1 and (gpu.arch != HOPPER or target.route == "wmma" or not p.k):
+        return Decline(f"8-bit operands need sm_{HOPPER}, a route other than wmma, and a K above 0")
+    if target.force or p.groups or p.a.itemsize == 1 or (gpu.arch == HOPPER and _is_decoding(p)):
         return _fastest(gpu, target.route, p)
     # Eager copies scattered rows too, so only their length can make them odd.
     is_even = p.b.is_aligned and (p.k % VECTOR == 0 if p.a.scattered else p.a.is_aligned)
@@ -117,7 +124,7 @@ def _fastest(gpu: Gpu, route: str | None, p: Problem) -> Choice:
         return Choice(tiles.microseconds, route, tiles, False)
     name, tiles = _for_aligned(gpu, route, p._replace(a=_packed(p.a), bs=(*map(_packed, p.bs),)))
     best = Choice(sum(map(costs.repack, (p.a, *p.bs))) + tiles.microseconds, name, tiles, True)
-    if route in (None, "wmma") and all(x.element_stride == 1 for x in (p.a, *p.bs)):
+    if route in (None, "wmma") and all(x.element_stride == 1 < x.itemsize for x in (p.a, *p.bs)):
         tiles = min(tiling.wmma_options(gpu, p))
         best = min(best, Choice(tiles.microseconds, "wmma", tiles, False))
     return best
@@ -127,7 +134,9 @@ def _for_aligned(gpu: Gpu, route: str | None, p: Problem) -> tuple[str, Tiling]:
     if gpu.arch != HOPPER or route == "wmma" or not p.k:
         return "wmma", min(tiling.wmma_options(gpu, p))
     tiles = min(tiling.wgmma_options(gpu, p, may_split=route != "wgmma" and p.may_split))
-    is_skinny = p.m <= tiling.SKINNY_ROWS or tiles.splits > 1
+    is_skinny = (
+        p.n if p.a.itemsize < p.b.itemsize else p.typical[1]
+    ) <= tiling.SKINNY_ROWS or tiles.splits > 1
     return route or ("skinny" if is_skinny else "wgmma"), tiles
 
 
@@ -138,11 +147,12 @@ def _packed(x: Matrix) -> Matrix:
     length = x.length * x.itemsize
     pitch = round_up(length, LINE_BYTES if length > LINE_BYTES else VECTOR_BYTES) // x.itemsize
     strides = x.lines * pitch if x.matrices > 1 else 0, pitch, 1
-    return Matrix(x.address, 0, x.itemsize, x.k_major, x.matrices, x.lines, x.length, *strides)
+    return Matrix(x.address, 0, x.dtype, x.k_major, x.matrices, x.lines, x.length, *strides)
 
 
-def _views(x: Matrix, packed: Matrix, dtype: torch.dtype) -> tuple[Geometry, Geometry]:
+def _views(x: Matrix, packed: Matrix) -> tuple[Geometry, Geometry]:
     """An operand and its copy, as tensors of one shape."""
+    dtype = x.dtype
     if x.scattered is None:
         source = Geometry(x.shape, x.strides, dtype, x.misalignment)
         return source, Geometry(x.shape, packed.strides, dtype)

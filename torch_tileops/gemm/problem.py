@@ -9,6 +9,7 @@ from ..expr.types import Formula
 from ..primitives.hardware import VECTOR_BYTES
 from ..runtime.geometry import Geometry
 from ..runtime.plan import Reference, ceil_div
+from .params import ALONG_M
 
 MAX_TMA_STRIDE = 2**40
 """Bytes."""
@@ -19,7 +20,7 @@ class Matrix(NamedTuple):
 
     address: Reference
     misalignment: int
-    itemsize: int
+    dtype: torch.dtype
     k_major: bool
     matrices: int
     """1 if the whole batch shares it."""
@@ -30,6 +31,10 @@ class Matrix(NamedTuple):
     element_stride: int
     scattered: Geometry | None = None
     """The tensor, if one stride cannot walk its rows. Then the strides above are 0."""
+
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
 
     @property
     def shape(self) -> tuple[int, int, int]:
@@ -69,15 +74,23 @@ class Site(NamedTuple):
     dtype: torch.dtype
     row_stride: int
     column_stride: int = 1
+    is_grouped: bool = False
+    """It has a row for each group."""
 
     def alignment(self, n: int) -> int:
         """The elements that divide the start and the end of every row."""
         return math.gcd(self.misalignment // self.dtype.itemsize, self.row_stride, n)
 
 
+class Groups(NamedTuple):
+    along: str
+    number: int
+    ends: Reference
+    """Of a contiguous int32 vector."""
+
+
 class Problem(NamedTuple):
     name: str
-    dtype: torch.dtype
     batch: int
     m: int
     n: int
@@ -96,13 +109,38 @@ class Problem(NamedTuple):
     """A result may be an operand too."""
     is_fused: bool = False
     """cuBLAS would need a second kernel for the epilogue."""
+    groups: Groups | None = None
+    promotes: bool = False
+    """As in `WgmmaConfig`."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What is multiplied."""
+        return self.b.dtype
+
+    @property
+    def grouping(self) -> str:
+        return self.groups.along if self.groups else ""
+
+    @property
+    def typical(self) -> tuple[int, int, int]:
+        """The number of products that are not empty, and their average M and K."""
+        if self.groups and self.grouping == ALONG_M:
+            count = max(min(self.groups.number, self.m), 1)
+            return count, ceil_div(self.m, count), self.k
+        return self.batch, self.m, ceil_div(self.k, self.batch) if self.groups else self.k
+
+    def row_tiles(self, rows: int) -> float:
+        """Of each of those. The last tile of a group is half empty, on average."""
+        m = self.typical[1]
+        return max(m / rows + 0.5, 1) if self.grouping == ALONG_M else ceil_div(m, rows)
 
     @property
     def may_split(self) -> bool:
         """PyTorch has a switch for split K, so that a row's bits do not depend on the others."""
         name = "fp16" if self.dtype == torch.float16 else "bf16"
         switch = f"allow_{name}_reduced_precision_reduction_split_k"
-        return bool(getattr(torch.backends.cuda.matmul, switch))
+        return not self.groups and bool(getattr(torch.backends.cuda.matmul, switch))
 
     @property
     def b(self) -> Matrix:
@@ -116,7 +154,11 @@ class Problem(NamedTuple):
     def element_bytes(self) -> int:
         """What the epilogue reads and writes for each element."""
         sites = [x for x in (*self.operands, *self.results) if isinstance(x, Site)]
-        read = [x for x in sites[: -len(self.results)] if x.row_stride and x.column_stride]
+        read = [
+            x
+            for x in sites[: -len(self.results)]
+            if x.row_stride and x.column_stride and not x.is_grouped
+        ]
         return sum([x.dtype.itemsize for x in (*read, *self.results)])
 
 
@@ -124,7 +166,12 @@ def round_up(value: int, multiple: int) -> int:
     return ceil_div(value, multiple) * multiple
 
 
-def matrix_of(x: Geometry, sizes: tuple[int, int, int], strides: tuple[int, int, int]) -> Matrix:
+def matrix_of(
+    x: Geometry,
+    sizes: tuple[int, int, int],
+    strides: tuple[int, ...],
+    must_be_k_major: bool | None = None,
+) -> Matrix:
     """`sizes` and `strides` are those of the batch, the rows and K.
 
     A dimension of size 1 may be given any stride, so it gets the one that allows vector loads.
@@ -136,7 +183,7 @@ def matrix_of(x: Geometry, sizes: tuple[int, int, int], strides: tuple[int, int,
         return Matrix(
             x.address,
             x.misalignment,
-            x.dtype.itemsize,
+            x.dtype,
             k_major,
             count,
             lines,
@@ -147,9 +194,9 @@ def matrix_of(x: Geometry, sizes: tuple[int, int, int], strides: tuple[int, int,
         )
 
     along_k = view(True, rows, k, row_stride, k_stride)
-    if along_k.is_aligned:
-        return along_k
     along_rows = view(False, k, rows, k_stride, row_stride)
+    if must_be_k_major is not None or along_k.is_aligned:
+        return along_rows if must_be_k_major is False else along_k
     if along_rows.is_aligned or (rows > 1 and (k == 1 or row_stride < k_stride)):
         return along_rows
     return along_k

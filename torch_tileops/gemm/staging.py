@@ -1,7 +1,7 @@
 """Moves 16-bit values between the layout of WGMMA's sums and whole vectors of global memory.
 
 They pass through a buffer in shared memory that belongs to one warp: 16 rows of `span` elements,
-swizzled against bank conflicts. A word holds two neighbours, and words are in the order of the sums.
+swizzled against bank conflicts. A word holds two neighbours, in the order of the sums.
 """
 
 from collections.abc import Iterator
@@ -30,6 +30,7 @@ class Block(NamedTuple):
     column: Value
     rows: Value
     columns: Value
+    group: Value
 
 
 def _place(span: int, buffer: Value, row: Value, vector: Value) -> Value:

@@ -1,11 +1,13 @@
 """Which tile, and how many splits of K, a product gets: those that `costs` finds fastest."""
 
+import math
 from typing import NamedTuple
 
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
 from . import costs
 from .params import (
+    ALONG_M,
     HALF_BYTES,
     LINE_BYTES,
     VECTOR,
@@ -43,7 +45,26 @@ SHAPES = (
     Shape(64, 32, 4, 1),
 )
 """Of WGMMA. The odd widths fill the last wave. Small tiles are deep, to pay for fewer barriers."""
-LOW_SHAPES = tuple(shape for shape in SHAPES if shape.rows == 64)
+PROMOTING_SHAPES = (
+    Shape(256, 128, 1, 2),
+    Shape(128, 192, 1, 2),
+    Shape(128, 160, 1, 2),
+    Shape(128, 128, 1, 2),
+    Shape(128, 112, 1, 2),
+    Shape(192, 128, 1, 3),
+    *[shape for shape in SHAPES if shape.rows == 64],
+)
+"""These leave registers for a second set of sums."""
+WIDENING_SHAPES = (
+    Shape(128, 256, 1, 2),
+    Shape(192, 128, 1, 3),
+    Shape(128, 128, 1, 2),
+    Shape(128, 64, 1, 2),
+    Shape(128, 16, 1, 2),
+    Shape(128, 16, 2, 2),
+    Shape(64, 16, 2, 1),
+)
+"""The weight is A, and the tokens are the columns."""
 
 
 class WmmaShape(NamedTuple):
@@ -71,35 +92,38 @@ WMMA_GATE_SHAPES = (
 
 
 def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
-    found, m, n, sms, b_is_k_major = [], p.m, p.n, gpu.sms, p.b.k_major
+    found, (batch, m, k), n, sms, b_is_k_major = [], p.typical, p.n, gpu.sms, p.b.k_major
     estimate, products, line = costs.wgmma_model(gpu, p), len(p.bs), LINE_BYTES // p.a.itemsize
-    for shape in SHAPES if m > 64 else LOW_SHAPES:
+    widens = p.a.itemsize < p.b.itemsize
+    for shape in WIDENING_SHAPES if widens else PROMOTING_SHAPES if p.promotes else SHAPES:
         tile = Tile(shape.rows, shape.columns // products, shape.lines * line)
         rows, columns, depth = tile
         # MN-major tiles come in whole boxes, and a gate's two must lie side by side.
         multiple = 16 if b_is_k_major or (products == 1 and columns > line) else line
-        if columns >= 2 * max(n, 64) or columns % multiple:
+        if columns >= 2 * max(n, 64) or columns % multiple or (m <= 64 < rows and not widens):
             continue
-        down, across = p.batch * ceil_div(m, rows), ceil_div(n, columns)
+        down, across = math.ceil(batch * p.row_tiles(rows)), ceil_div(n, columns)
         if shape.turns > 1 and down * across <= sms:
             continue
-        most = min(sms // (down * across), ceil_div(p.k, depth)) if may_split else 1
+        most = min(sms // (down * across), ceil_div(k, depth)) if may_split else 1
         for splits in (1, most) if most > 1 else (1,):
             width, stacked = columns, down * splits
-            if b_is_k_major and (m <= SKINNY_ROWS or across == 1):
+            if widens:
+                width = min(n, columns)
+            elif b_is_k_major and (m <= SKINNY_ROWS or across == 1):
                 waves = ceil_div(stacked * across, sms)
                 width = VECTOR * ceil_div(n, waves * sms // stacked * VECTOR)
                 width = min(max(width, MIN_WIDTH), n, columns)
             may_pair = gpu.max_cluster > 1 and m >= rows and width == columns
             for pairs in PAIRINGS if may_pair else (ALONE,):
-                if pairs == ALONE or (m > rows, across > 1)[pairs[1]]:
+                if pairs == ALONE or (m > rows and p.grouping != ALONG_M, across > 1)[pairs[1]]:
                     tiling = Tiling(0, tile, width, splits, pairs, shape)
                     found.append(Tiling(estimate(tiling), *tiling[1:]))
     return found
 
 
 def wmma_options(gpu: Gpu, p: Problem) -> list[Tiling]:
-    found, is_aligned, products = [], p.is_aligned, len(p.bs)
+    found, is_aligned, products, (batch, _, k) = [], p.is_aligned, len(p.bs), p.typical
     for tile, stages, ctas, aligned_us, shifted_us in (WMMA_SHAPES, WMMA_GATE_SHAPES)[products - 1]:
         step_us, (rows, columns, depth) = aligned_us if is_aligned else shifted_us, tile
         if step_us is None:
@@ -107,7 +131,10 @@ def wmma_options(gpu: Gpu, p: Problem) -> list[Tiling]:
         padded = [x * depth + max(x, depth) * WMMA_PADDING for x in (rows, *[columns] * products)]
         if stages * HALF_BYTES * sum(padded) > gpu.shared_bytes:
             depth, step_us = depth // 2, step_us / 2
-        tiles, steps = p.batch * ceil_div(p.m, rows) * ceil_div(p.n, columns), ceil_div(p.k, depth)
+        tiles, steps = (
+            math.ceil(batch * p.row_tiles(rows)) * ceil_div(p.n, columns),
+            ceil_div(k, depth),
+        )
         most = min(ctas * gpu.sms // tiles, steps) if p.may_split else 1
         for splits in (1, most) if most > 1 else (1,):
             time = costs.wmma(gpu, p, step_us, depth, tiles * splits, splits)

@@ -173,7 +173,7 @@ class _Chain:
         lone = [i for i, x in enumerate(inputs) if isinstance(x, list) and len(x) == 1]
         pending = [i for i in lone if isinstance(inputs[i][0], Pending)]
         fused = pending[0] if pending and expression.nodes and not torch.is_grad_enabled() else None
-        values = {
+        values: dict[int, Any] = {
             i: self._total(x) if isinstance(x, list) else x
             for i, x in enumerate(inputs)
             if i != fused

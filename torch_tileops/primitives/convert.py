@@ -68,6 +68,21 @@ def _halves(word: Value) -> list[Value]:
     return inline("mov.b32 {$0, $1}, $2;", [Uint16, Uint16], [word])
 
 
+def widen_pair(word: Value, narrow: ValueType, wide: ValueType) -> Value:
+    """The two 8-bit elements at the low end of a word as a pair of 16-bit floats, exactly."""
+    if narrow in _FP8_OVERFLOW:
+        pair = instruction(f"cvt.rn.f16x2.{_PAIRS[narrow]}", Uint32, _halves(word)[0])
+        return pair if wide is Float16 else pack(unpack([pair], Float16, 2), wide)[0]
+    # As the last bits of a float whose unit is 1, a byte is its low seven bits less its top one.
+    base = Uint32(0x64006400 if wide is Float16 else 0x43004300)
+    spread = permute_bytes(word, word, 0x1100)
+    text = "lop3.b32 $0, $1, $2, $3, 0xEA;"  # (a & b) | c
+    low, top = (inline(text, [Uint32], [spread, Uint32(x), base])[0] for x in (0x7F007F, 0x800080))
+    if wide is Float16:
+        return instruction("sub.f16x2", Uint32, low, top)
+    return instruction("fma.rn.bf16x2", Uint32, top, Uint32(0xBF80BF80), low)  # Times -1.
+
+
 def extremum_of_pairs(name: str, a: Value, b: Value, element: ValueType) -> Value:
     """The "max" or "min" of words that hold two 16-bit floats, half by half. NaN wins."""
     return instruction(f"{name}.NaN.{_PAIRS[element]}", Uint32, a, b)

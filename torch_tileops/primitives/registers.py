@@ -14,9 +14,10 @@ def register_list(first: int, count: int) -> str:
 
 
 def update_in_place(text: str, values: Sequence[Value], operands: Sequence[Value]) -> list[Value]:
-    """Code that updates `Float32` registers, from `$0` on. 64-bit operands are numbered next."""
+    """Code that updates `Float32` registers, from `$0` on. The operands are numbered next."""
     count, kind = len(values), Float32.mlir_type
-    constraints = [*["=f"] * count, *["l"] * len(operands), *map(str, range(count)), "~{memory}"]
+    read = ["l" if type(x).width == 64 else "r" for x in operands]
+    constraints = [*["=f"] * count, *read, *map(str, range(count)), "~{memory}"]
     returned = llvm.inline_asm(
         llvm.StructType.get_literal([kind] * count),
         [value.ir_value() for value in (*operands, *values)],

@@ -41,6 +41,16 @@ def any_in_warp(condition: Value) -> Value:
     return reduce_warp("max", Int32(condition)) != 0
 
 
+def voters(condition: Value) -> tuple[Value, Value]:
+    """For how many earlier lanes it holds, and for how many in all. The whole warp must call."""
+    text = (
+        "{ .reg .b32 votes, mask; vote.sync.ballot.b32 votes, $2, -1; mov.u32 mask, %lanemask_lt; "
+        "and.b32 mask, mask, votes; popc.b32 $0, mask; popc.b32 $1, votes; }"
+    )
+    earlier, total = inline(text, [Int32, Int32], [Boolean(condition)], pure=False)
+    return earlier, total
+
+
 def exchange(value: Value, lane_mask: Value | int) -> Value:
     """The value of lane `lane ^ lane_mask`. The whole warp must call this."""
     text = f"shfl.sync.bfly.b32 $0, $1, $2, {WARP - 1}, -1;"

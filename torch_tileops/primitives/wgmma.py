@@ -11,7 +11,7 @@ lane is at row `8 * h + lane // 4` of those, and column `8 * i + 2 * (lane % 4) 
 
 from collections.abc import Sequence
 
-from cutlass import Float16, Int64, Uint32, Uint64
+from cutlass import BFloat16, Float8E4M3FN, Float8E5M2, Float16, Float32, Int64, Uint32, Uint64
 
 from .convert import from_words
 from .ptx import Value, ValueType, inline
@@ -24,6 +24,7 @@ STEPS = LINE_BYTES // DEPTH_BYTES
 """Instructions for a tile."""
 BOX_BYTES = 64 * LINE_BYTES
 _SWIZZLE_128 = 1 << 30
+_NAMES = {Float16: "f16", BFloat16: "bf16", Float8E4M3FN: "e4m3", Float8E5M2: "e5m2"}
 
 
 def descriptor(tile: Value, step: int, k_major: bool) -> Value:
@@ -34,24 +35,37 @@ def descriptor(tile: Value, step: int, k_major: bool) -> Value:
     return Int64(from_words([low, high], Uint64))
 
 
-def fence(sums: Sequence[Value]) -> list[Value]:
-    """Must come before each batch of `multiply_add`."""
-    return update_in_place("wgmma.fence.sync.aligned;", sums, [])
+def fence(sums: Sequence[Value], fragments: Sequence[Value] = ()) -> list[Value]:
+    """Must come before each batch of `multiply_add`, and after its `fragments` of A are made."""
+    return update_in_place("wgmma.fence.sync.aligned;", sums, fragments)
+
+
+def unset(count: int) -> list[Value]:
+    """Sums for a `multiply_add` that does not add."""
+    return inline("", [Float32] * count, [], pure=False)
 
 
 def multiply_add(
-    sums: Sequence[Value], a: Value, b: Value, element: ValueType, k_major: tuple[bool, bool]
+    sums: Sequence[Value],
+    a: Value | Sequence[Value],
+    b: Value,
+    elements: Sequence[ValueType],
+    k_major: tuple[bool, bool],
+    adds: bool = True,
 ) -> list[Value]:
-    """Start adding a product of two descriptors. `sums` may be read only after a `wait`."""
-    count, name = len(sums), "f16" if element is Float16 else "bf16"
-    transposes = ", ".join(str(int(not major)) for major in k_major)
-    shape = f"m{ROWS}n{2 * count}k{8 * DEPTH_BYTES // element.width}"
-    text = (
-        "{ .reg .pred add; setp.eq.b32 add, 0, 0; "
-        f"wgmma.mma_async.sync.aligned.{shape}.f32.{name}.{name} "
-        f"{register_list(0, count)}, ${count}, ${count + 1}, add, 1, 1, {transposes}; }}"
-    )
-    return update_in_place(text, sums, [a, b])
+    """Start adding a product of two descriptors. `sums` may be read only after a `wait`.
+
+    `a` may be four words instead, laid out as the sums of 16 columns are.
+    """
+    count, width, is_held = len(sums), elements[0].width, isinstance(a, Sequence)
+    left = list(a) if isinstance(a, Sequence) else [a]
+    shape = f"m{ROWS}n{2 * count}k{8 * DEPTH_BYTES // width}"
+    operands = [register_list(0, count), register_list(count, 4) if is_held else f"${count}"]
+    operands += [f"${count + len(left)}", "add", "1", "1"]
+    operands += [str(int(not major)) for major in k_major[is_held:] if width == 16]
+    name = f"wgmma.mma_async.sync.aligned.{shape}.f32.{'.'.join(_NAMES[x] for x in elements)}"
+    text = f"{{ .reg .pred add; setp.eq.b32 add, 1, {int(adds)}; {name} {', '.join(operands)}; }}"
+    return update_in_place(text, sums, [*left, b])
 
 
 def commit() -> None:

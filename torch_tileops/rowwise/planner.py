@@ -46,8 +46,6 @@ MAX_VECTOR = 8
 """Elements. Each takes a register while it is computed, however narrow it is in memory."""
 DATA_WORDS = 32
 """Registers for a thread's operands: half of what it may have."""
-ROOMY_ADDRESSES = 3
-"""With those full, the rest holds the addresses of so many operands that differ between rows."""
 SPARE_WORDS = 8
 """Two pieces of column operands may take so many more, which saves long rows up to 15%."""
 LOOP_WORDS = 112
@@ -254,7 +252,7 @@ class _Planner:
         if peeled:
             edges = sum(margins) + 2 * (vector - 1)
             edges -= (edges - width) % vector  # The rest of a row is whole vectors.
-        words = self._words(alignment)
+        words, addresses = self._words(alignment), len(self.with_rows)
         work = tiling.Work(
             rows=rows,
             segments=self.segments,
@@ -262,7 +260,7 @@ class _Planner:
             vector=vector,
             edges=edges,
             tiles=tiles,
-            is_crowded=tiles[-1] * words[0] >= DATA_WORDS and len(self.with_rows) > ROOMY_ADDRESSES,
+            addresses=addresses * (tiles[-1] * words[0] + 2 * addresses > DATA_WORDS),
             reduces=bool(rounds),
             rereads=self.maps or len(rounds) > 1,
             sums_columns=bool(self.sums),

@@ -18,8 +18,9 @@ SPLIT_THREADS = 256
 """Of a CTA on the split route. Twice as many cost up to 20%."""
 ROOMY_THREADS = 512
 """In a larger CTA, no second one fits beside it to load while this one computes."""
-CROWDED_THREADS = 896
-"""In so large a CTA a thread gets 72 registers, not 64, and a crowded tile does not spill."""
+CROWDED_THREADS = {4: 896, 5: 768, 6: 768}
+"""By the operands whose addresses a thread holds. In so large a CTA it gets 72 or 80 registers, not
+64, and its largest tile does not spill."""
 MIN_LANES = 4
 """A short row is read in runs of 64 bytes where it can be. Single vectors take a third longer."""
 LOOP_FILL = 0.75
@@ -52,8 +53,8 @@ class Work(NamedTuple):
     """The most columns that a row has outside its vectors."""
     tiles: tuple[int, ...]
     """Those whose operands fit a thread's registers."""
-    is_crowded: bool
-    """The largest of them leaves too few for the operands' addresses."""
+    addresses: int
+    """Of operands that differ between rows, if the largest tile leaves few registers for them."""
     reduces: bool
     rereads: bool
     """A row is needed again after its first round."""
@@ -68,7 +69,8 @@ class Work(NamedTuple):
     def most_threads(self, tile: int) -> int:
         if self.sums_columns:
             return loop_threads(tile)
-        return CROWDED_THREADS if self.is_crowded and tile == self.tiles[-1] else MAX_THREADS
+        addresses = min(self.addresses, max(CROWDED_THREADS)) * (tile == self.tiles[-1])
+        return CROWDED_THREADS.get(addresses, MAX_THREADS)
 
     def capacity(self, tile: int) -> int:
         """The vectors that a CTA can hold."""

@@ -64,6 +64,11 @@ def without_autocast() -> AbstractContextManager[None]:
     return _C._ExcludeDispatchKeyGuard(_AUTOCAST_KEYS)
 
 
+def scaled_mm(*args: Any) -> Tensor:
+    result: Tensor = torch.ops.aten._scaled_mm(*args)
+    return result
+
+
 def autocast_covers(name: str) -> bool:
     """Which ops CUDA autocast has a rule for depends on the release."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))

@@ -1,0 +1,1 @@
+"""A mixture of experts. A *slot* is one of the experts that one token has chosen."""

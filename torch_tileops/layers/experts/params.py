@@ -1,0 +1,44 @@
+"""What the planner and the kernels agree on."""
+
+from typing import Any, NamedTuple
+
+import torch
+
+SUM_THREADS = 256
+LOADS = 8
+"""In flight for each thread."""
+
+
+class RouteParams(NamedTuple):
+    index: Any
+    strides: tuple[Any, Any]
+    """In bytes, from token to token and from slot to slot."""
+    slots: Any
+    k: Any
+    ends: Any
+    """For each expert, where its rows end once the slots are sorted."""
+    rows: Any
+    """For each slot, its row."""
+    tokens: Any
+    """For each row, its token."""
+
+
+class SumConfig(NamedTuple):
+    dtype: torch.dtype
+    vector: int
+    """With 1, a row's elements may have any stride."""
+    loads: int
+    weights: torch.dtype | None
+
+
+class SumParams(NamedTuple):
+    source: Any
+    strides: tuple[Any, Any]
+    """In bytes."""
+    index: Any
+    weights: Any
+    weight_strides: tuple[Any, Any]
+    out: Any
+    rows: Any
+    vectors: Any
+    k: Any
