@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import torch_tileops as tileops
 from torch_tileops import fusing
+from torch_tileops.integrations import switch
+from torch_tileops.integrations.overrides import OVERRIDES
 from torch_tileops.runtime.explanation import explain_call
 
 from .case import Case, Function
@@ -110,8 +112,8 @@ class _Compiling(TorchDispatchMode):
         def call() -> Any:
             return func(*args, **(kwargs or {}))
 
-        if func.namespace == "tileops":
-            explanation = explain_call(func.name(), call, "sm_90")
+        if func.namespace == "tileops" or func.name().removeprefix("aten::") in switch.chosen():
+            explanation = explain_call(func.name(), call, "sm_90", OVERRIDES)
             if explanation.route:
                 explanation.ptx()
         return call()

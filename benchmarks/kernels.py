@@ -42,7 +42,7 @@ def measure(
 ) -> Row:
     card = card or ceilings.of_this_card()
     sets, arena = timing.input_sets(case.inputs), timing.Arena()
-    expected = contenders.with_backward(case.eager, case, sets[0])(*sets[0])
+    expected = contenders.with_backward(case.eager, case, sets[0])(*map(torch.clone, sets[0]))
     functions, skipped = {}, {}
     comparable = case.comparable or (lambda result, *inputs: result)
     for name in (OURS, *peers):

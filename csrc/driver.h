@@ -31,6 +31,7 @@ struct alignas(64) TensorMap {
 // The driver has turned a launch down, and the context is still usable.
 struct Refusal : std::runtime_error {
   using std::runtime_error::runtime_error;
+  bool is_late = false;  // Earlier launches of the call have been made.
 };
 
 class Driver {

@@ -43,7 +43,7 @@ class Serve final : public c10::OperatorKernel {
     if (!plan) return fallback_.callBoxed(op, keys, stack);
 
     for (auto i : replay_->mutated) prepare_write(args[i].toTensor(), key.slots);
-    if (Replay::run(*driver, *plan, key, args.size(), stack)) return;
+    if (replay_->run(*driver, *plan, key, args.size(), stack)) return;
     if (plan->is_forced || !aten_) return fallback_.callBoxed(op, keys, stack);
     plan->counters->declines.fetch_add(1, std::memory_order_relaxed);
     // Autocast has been applied. A second pass could give another dtype than a served call has.
@@ -77,8 +77,9 @@ bool has_names(const auto& tensor) {
 class Override final : public c10::OperatorKernel {
  public:
   Override(std::unique_ptr<Replay> replay, c10::SafeKernelFunction original, const std::atomic<bool>& is_on,
-           Counters& counters)
-      : replay_(std::move(replay)), original_(std::move(original)), is_on_(is_on), counters_(counters) {}
+           Counters& counters, bool bumps_versions)
+      : replay_(std::move(replay)), original_(std::move(original)), is_on_(is_on), counters_(counters),
+        bumps_versions_(bumps_versions) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     if (!is_on_.load(std::memory_order_relaxed)) return original_.callBoxed(op, keys, stack);
@@ -86,13 +87,12 @@ class Override final : public c10::OperatorKernel {
     Key key(mode.load(std::memory_order_relaxed));
     auto plan = is_ordinary(args) ? replay_->find(args, keys, key) : nullptr;
     if (plan && plan->is_served) {
-      // ATen returns what it wrote to, and has its own kernel for the version counter.
       Buffers written;
-      for (auto i : replay_->mutated) written.emplace_back(args[i].toTensor()).mutable_data_ptr();
-      if (Replay::run(*driver, *plan, key, args.size(), stack)) {
-        for (auto& tensor : written) stack->emplace_back(std::move(tensor));
-        return;
+      for (auto i : replay_->mutated) {
+        for (auto& item : items_of(args[i])) written.emplace_back(item.toTensor()).mutable_data_ptr();
       }
+      auto base = stack->size() - args.size();
+      if (replay_->run(*driver, *plan, key, args.size(), stack)) return finish(op, written, base, *stack);
     }
     counters_.declines.fetch_add(1, std::memory_order_relaxed);
     original_.callBoxed(op, keys, stack);
@@ -102,23 +102,42 @@ class Override final : public c10::OperatorKernel {
   // False for what ATen's kernels sort out by themselves, and a key does not show.
   bool is_ordinary(Arguments args) const {
     for (auto& arg : args) {
-      if (!arg.isTensor() || !arg.toTensor().defined()) continue;
-      auto& tensor = arg.toTensor();
-      if (tensor.is_neg() || tensor.is_conj() || tensor._is_zerotensor() || !tensor.has_storage()) return false;
-      if (tensor.unsafeGetTensorImpl()->is_wrapped_number() || has_names(tensor)) return false;
-      for (auto i : replay_->mutated) {
-        bool overlaps = &arg == &args[i] ? at::has_internal_overlap(tensor) == at::MemOverlap::Yes
-                                         : tensor.is_alias_of(args[i].toTensor());
-        if (overlaps) return false;
+      for (auto& item : items_of(arg)) {
+        if (!item.isTensor() || !item.toTensor().defined()) continue;
+        auto& tensor = item.toTensor();
+        if (tensor.is_neg() || tensor.is_conj() || tensor._is_zerotensor() || !tensor.has_storage()) return false;
+        if (tensor.unsafeGetTensorImpl()->is_wrapped_number() || has_names(tensor)) return false;
+        for (auto i : replay_->mutated) {
+          if (!args[i].isTensor()) continue;  // ATen checks no overlap for a list that it writes to.
+          bool overlaps = &arg == &args[i] ? at::has_internal_overlap(tensor) == at::MemOverlap::Yes
+                                           : tensor.is_alias_of(args[i].toTensor());
+          if (overlaps) return false;
+        }
       }
     }
     return true;
+  }
+
+  // Turns the plan's results, which are on the stack from `base` on, into what ATen returns.
+  void finish(const c10::OperatorHandle& op, Buffers& written, size_t base, Stack& stack) const {
+    if (bumps_versions_) {
+      for (auto& tensor : written) tensor.unsafeGetTensorImpl()->bump_version();
+    }
+    auto& returns = op.schema().returns();
+    if (returns.empty()) return;
+    for (auto& tensor : written) stack.emplace_back(std::move(tensor));
+    if (returns[0].type()->kind() != c10::TypeKind::ListType) return;
+    c10::List<at::Tensor> results;
+    for (auto i = base; i < stack.size(); ++i) results.push_back(std::move(stack[i]).toTensor());
+    stack.resize(base);
+    stack.emplace_back(std::move(results));
   }
 
   std::unique_ptr<Replay> replay_;
   c10::SafeKernelFunction original_;
   const std::atomic<bool>& is_on_;
   Counters& counters_;
+  bool bumps_versions_;
 };
 
 // Skips the Python autograd kernel for calls that have no use for it.
@@ -169,12 +188,13 @@ struct IgnoreWarnings final : c10::WarningHandler {
 };
 
 // Its calls are counted under `counter`. It starts switched off.
-void override_aten(std::string name, std::string counter, std::string backend, int64_t run_time) {
+void override_aten(std::string name, std::string counter, std::string backend, int64_t run_time, bool bumps_versions) {
   auto op = find_op("aten::" + name);
   auto key = c10::parseDispatchKey(backend);
   auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::aten_" + name), key, run_time);
   auto kernel = std::make_unique<Override>(std::move(replay), op.getComputedKernelForDispatchKey(key),
-                                           state_of<std::atomic<bool>>(name), state_of<Counters>(counter));
+                                           state_of<std::atomic<bool>>(name), state_of<Counters>(counter),
+                                           bumps_versions);
   IgnoreWarnings ignore;  // PyTorch warns of a replaced kernel, which is what was asked for.
   c10::WarningUtils::WarningHandlerGuard guard(&ignore);
   install("aten", name, key, std::move(kernel));

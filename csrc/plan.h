@@ -162,7 +162,14 @@ struct Plan {
     // CPU tensors get here only when the driver is a stand-in.
     void* stream = device.is_cpu() ? nullptr : c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
     driver.ensure_context(device.index());
-    for (auto& launch : launches) launch.run(driver, device, stream, slots, tensors);
+    for (auto& launch : launches) {
+      try {
+        launch.run(driver, device, stream, slots, tensors);
+      } catch (Refusal& refusal) {
+        refusal.is_late = &launch != launches.data();
+        throw;
+      }
+    }
     tensors.resize(results);
     return tensors;
   }

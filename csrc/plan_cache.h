@@ -24,7 +24,9 @@ class PlanCache {
     if (index_.contains(key)) return;  // Another thread planned it meanwhile.
     entries_.emplace_front(key, std::move(plan));
     index_.emplace(entries_.front().first, entries_.begin());
-    if (entries_.size() > kCapacity) {
+    key_bytes_ += key.size();
+    while (entries_.size() > kCapacity || (key_bytes_ > kKeyBytes && entries_.size() > 1)) {
+      key_bytes_ -= entries_.back().first.size();
       index_.erase(entries_.back().first);
       entries_.pop_back();
     }
@@ -32,9 +34,11 @@ class PlanCache {
 
  private:
   static constexpr size_t kCapacity = 4096;  // A plan takes about 1 KiB.
+  static constexpr size_t kKeyBytes = 16 << 20;  // With long lists of tensors, a key takes 100 KiB.
   using Entries = std::list<std::pair<std::string, std::shared_ptr<const Plan>>>;
 
   std::mutex mutex_;
+  size_t key_bytes_ = 0;
   Entries entries_;                                                // Most recently used first.
   std::unordered_map<std::string_view, Entries::iterator> index_;  // Keys are views of the entries' strings.
 };

@@ -14,6 +14,11 @@ inline Arguments arguments(const c10::OperatorHandle& op, const Stack& stack) {
   return torch::jit::last(stack, op.schema().arguments().size());
 }
 
+// A list's items, or any other value as the only one.
+inline Arguments items_of(const c10::IValue& value) {
+  return value.isList() ? value.toListRef() : Arguments(value);
+}
+
 class Replay {
  public:
   // `plan_op` has the arguments of `op`. Bit i of `run_time` keeps the value of argument i out of the key.
@@ -41,7 +46,7 @@ class Replay {
   }
 
   // Replaces the arguments on the stack with the plan's results. False if the call is eager's after all.
-  static bool run(const Driver& driver, const Plan& plan, const Key& key, size_t arguments, Stack* stack) {
+  bool run(const Driver& driver, const Plan& plan, const Key& key, size_t arguments, Stack* stack) const {
     if (!plan.serves(key.slots)) return false;
     try {
       auto results = plan.run(driver, key.device, key.slots);
@@ -53,6 +58,8 @@ class Replay {
       if (plan.buffers.size() == plan.results) throw;  // Only our scratch is more than eager needs.
     } catch (const Refusal& refusal) {
       plan.was_refused = true;
+      // Eager would repeat an update that the earlier launches have made.
+      TORCH_CHECK(mutated.empty() || !refusal.is_late, "tileops: ", refusal.what(), " after a part was written");
       TORCH_WARN_ONCE("tileops leaves to eager the calls that the driver refuses to launch: ", refusal.what());
     }
     return false;

@@ -12,7 +12,7 @@ LAYERS = [
     {"runtime"},
     {"expr"},
     {"reductions", "elementwise"},
-    {"copies", "selection"},
+    {"copies", "lists", "selection"},
     {"gemm"},
     {"rowwise"},
     {"layers"},

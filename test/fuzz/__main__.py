@@ -13,24 +13,27 @@ import torch
 from support import KERNEL_DEVICE
 from support.entries import ENTRIES
 
-from .cases import run_case, run_function
+from .cases import run_case, run_function, run_plain
 from .guards import Guarded
+from .plain import PLAIN
 
 FUNCTIONS = [f"fuse {i}" for i in range(8)]
 """Random functions under `fuse`. Each compiles kernels of its own, so several jobs share them."""
 COMPILE_COST = 20
 """A function takes about as long as so many other cases, and counts as that many."""
-NAMES = [entry.name for entry in ENTRIES] + FUNCTIONS
+NAMES = [entry.name for entry in ENTRIES] + FUNCTIONS + list(PLAIN)
 
 
 def run(number, seed, guarded, elements):
     if number < len(ENTRIES):
         return run_case(ENTRIES[number], seed, KERNEL_DEVICE, guarded, elements)
+    if NAMES[number] in PLAIN:
+        return run_plain(NAMES[number], seed, KERNEL_DEVICE, guarded, elements)
     return run_function(f"{number - len(ENTRIES)} {seed}", KERNEL_DEVICE, elements, guarded)
 
 
 def fuzz(options, count, number):
-    count = count if number < len(ENTRIES) else -(-count // COMPILE_COST)
+    count = -(-count // COMPILE_COST) if NAMES[number] in FUNCTIONS else count
     guarded = Guarded()
     passed = declined = failed = 0
     seed = options.seed

@@ -13,11 +13,13 @@ from support import FLOATS, as_tuple
 from support.accuracy import to_float64
 from support.fused import in_float64, with_gradients
 from support.opinfo import check_same_error, summary
+from torch_tileops import elementwise
 from torch_tileops.rowwise import ROUTES
 from torch_tileops.runtime.registry import OPS
 
 from .draws import DRAWS, MARGIN, SPECIALS, Draw
 from .functions import draw_arguments, draw_function
+from .plain import PLAIN
 
 RUNNING_MEANS = ("var_mean", "std_mean", "layer_norm", "rms_norm", "add_rms_norm")
 """Whether eager turns an infinity in a row into NaN depends on its place and on the row's width."""
@@ -87,6 +89,51 @@ def run_function(seed, device, most=2**17, guarded=None):
         error.add_note(f"function {seed} route {route}: {tree_map(summary, args)}\n{source}")
         raise
     return True
+
+
+def draw_plain(name, seed, device, most, margin=MARGIN):
+    draw = Draw(f"{name} {seed}", device, most, margin=margin)
+    route = draw.choice(elementwise.ROUTES) if draw.random() < 0.25 else None
+    return *PLAIN[name](draw, draw.choice(FLOATS)), route
+
+
+def run_plain(name, seed, device, guarded, most=2**17):
+    """A call under `enable`. False if it was left to ATen."""
+    function, args, route = draw_plain(name, seed, device, most)
+    ours, eager = (tree_map_only(torch.Tensor, lambda x: _own_copy(x, False), args) for _ in "ab")
+    truth, guarded.sms, known = to_float64(args), None, guarded.kernels
+    try:
+        guarded.kernels = set()
+        with tileops.mode("force", route=route), tileops.enable(), guarded:
+            got = function(*ours)
+        guarded.check()
+        outcomes = [(got, ours), (function(*eager), eager), (function(*truth), truth)]
+        tensors = [list(filter(torch.is_tensor, tree_leaves(each))) for each in outcomes]
+        layouts = [[(y.dtype, y.shape, y.stride()) for y in each] for each in tensors[:2]]
+        assert layouts[0] == layouts[1]
+        for dtype in {y.dtype for y in tensors[0]}:
+            rows = [row for row in zip(*tensors, strict=True) if row[0].dtype == dtype]
+            flat = [torch.cat([row[i].flatten() for row in rows]).cpu() for i in range(3)]
+            _assert_near(*flat, 1, f"a tensor of {dtype}")
+        for a, b in zip(tree_leaves(ours), tree_leaves(eager), strict=True):
+            if 0 not in a.stride():
+                a.copy_(b)
+        around = [[x.as_strided([_span(x)], [1], 0) for x in tree_leaves(y)] for y in (ours, eager)]
+        assert _equal(*map(torch.cat, around)).all(), "memory around an argument was written"
+        return bool(guarded.kernels)
+    except Exception as error:
+        error.add_note(f"{name} seed {seed} route {route}: {tree_map(summary, args)}"[:2000])
+        raise
+    finally:
+        guarded.kernels |= known
+
+
+def run_plain_alone(name, seed, device, guarded, most):
+    """As `run_alone`, for a call under `enable`."""
+    function, args, route = draw_plain(name, seed, device, most, margin=0)
+    with tileops.mode("force", route=route), tileops.enable(), guarded:
+        function(*args)
+    return _most_elements(args)
 
 
 def run_alone(entry, seed, device, guarded, most):

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from torch_tileops import Declined, fusing
+from torch_tileops.integrations import switch
+from torch_tileops.integrations.overrides import OVERRIDES
 from torch_tileops.runtime import dispatch, geometry, kernels, wire
 from torch_tileops.runtime.plan import Plan, Reference, Source, TensorMap, flatten
 from torch_tileops.runtime.registry import OPS
@@ -29,9 +31,14 @@ class Guarded(TorchDispatchMode):
         return False
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.namespace != "tileops":
+        namespace, _, name = func.name().partition("::")
+        if func is torch.ops.aten.stack.default and "cat" in switch.chosen():
+            tensors, dim = (*args, 0)[:2]
+            with self:  # ATen's would call `cat` unseen.
+                return torch.cat([x.unsqueeze(dim) for x in tensors], dim)
+        if namespace != "tileops" and name not in switch.chosen():
             return func(*args, **(kwargs or {}))
-        op = OPS[func.name().removeprefix("tileops::")]
+        op = (OPS if namespace == "tileops" else OVERRIDES)[name]
         args = op.complete(args, kwargs or {})
         if op.steps:
             with self:
@@ -40,8 +47,12 @@ class Guarded(TorchDispatchMode):
         gpu = self.gpu or geometry.installed_gpu(device.index)
         plan = dispatch.plan_call(op, args, gpu._replace(sms=self.sms or gpu.sms))
         if not isinstance(plan, Plan):
-            return self.decline(op, args)
-        results = self.run(op, plan, args, device)
+            return self.decline(op, args) if namespace == "tileops" else op.call(*args)
+        results, schema = self.run(op, plan, args, device), op.formal_schema
+        if any(str(result.type) == "List[Tensor]" for result in schema.returns):
+            return results
+        if schema.returns:
+            results += [x for x, f in zip(args, schema.arguments, strict=True) if f.alias_info]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
     def decline(self, op, args):

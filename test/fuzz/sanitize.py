@@ -23,20 +23,23 @@ from torch_tileops.cli.precompile import FAMILIES, sample_plans
 from torch_tileops.elementwise import params as elementwise
 from torch_tileops.expr.stages import rounds_of
 from torch_tileops.gemm import params as gemm
+from torch_tileops.lists import params as lists
 from torch_tileops.reductions import params as reductions
 from torch_tileops.reductions.scans import params as scans
 from torch_tileops.rowwise import params as rowwise
 from torch_tileops.runtime import geometry
 from torch_tileops.selection import params as selection
 
-from .cases import run_alone, run_function_alone
+from .cases import run_alone, run_function_alone, run_plain_alone
 from .guards import Planning, Unguarded
+from .plain import PLAIN
 
 SEEDS, ELEMENTS = 150, 2**17
 """Of each op's candidates."""
 USES_CUBLAS = "linear_cross_entropy"
 """Racecheck crashes on cuBLAS's kernels. This op's own kinds are also among the samples."""
 RUNS = {entry.name: partial(run_alone, entry) for entry in ENTRIES} | {"fuse": run_function_alone}
+RUNS |= {name: partial(run_plain_alone, name) for name in PLAIN}
 
 
 def kinds_of(spec):
@@ -46,6 +49,8 @@ def kinds_of(spec):
         widths = {dtype.itemsize for dtype in c.formula.output_dtypes}
         facts = [(f"{width} bytes", c.peel > 0, c.vector > 1) for width in widths]
         facts += [(str(access), c.peel > 0) for access in c.accesses]
+    elif isinstance(c, lists.MapConfig):
+        facts = [(c.unit.vector, str(access), len(c.written)) for access in c.unit.accesses]
     elif isinstance(c, gemm.Config):
         facts = [(c.epilogue.out.itemsize, c.variant), (c.tile,), (c.k_major, c.variant)]
     elif isinstance(c, reductions.Config):

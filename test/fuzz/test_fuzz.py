@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import torch_tileops as tileops
-from fuzz.cases import run_alone, run_case
+from fuzz.cases import run_alone, run_case, run_plain, run_plain_alone
 from fuzz.draws import DRAWS, Draw
 from fuzz.guards import Guarded, Planning
+from fuzz.plain import PLAIN
 from support import as_tuple
 from support.entries import each_entry
 from torch_tileops.runtime import kernels
@@ -39,6 +40,19 @@ def test_a_case_of_every_op_compiles(entry):
         with contextlib.suppress(tileops.Declined):
             run_alone(entry, seed, "meta", planning, 256)
     assert kernels.binary(min(planning.kernels, key=repr), 90, entry.name).cubin
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_random_calls_under_enable_agree_with_eager(name, gpu):
+    assert sum(run_plain(name, seed, gpu, Guarded()) for seed in range(12))
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_a_call_of_every_kind_under_enable_compiles(name):
+    planning = Planning(TYPICAL_GPUS[90])
+    for seed in range(4):
+        run_plain_alone(name, seed, "meta", planning, 256)
+    assert kernels.binary(min(planning.kernels, key=repr), 90, name).cubin
 
 
 def test_a_stray_write_is_noticed(gpu):

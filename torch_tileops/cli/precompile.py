@@ -12,13 +12,14 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
+from ..integrations.overrides import OVERRIDES
 from ..runtime import build, dispatch, geometry, kernels, modes, store
 from ..runtime.explanation import first_op
 from ..runtime.op import Op
 from ..runtime.plan import KernelSpec, Plan
 from . import cache
 
-FAMILIES = ("copies", "elementwise", "gemm", "reductions", "rowwise", "selection")
+FAMILIES = ("copies", "elementwise", "gemm", "lists", "reductions", "rowwise", "selection")
 SHORT_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 
@@ -69,7 +70,7 @@ def sample_plans(
         if dtypes and dtype not in dtypes:
             continue
         for call in samples.calls(partial(_meta_tensor, dtype=dtype), dtype):
-            if reached := first_op(call):
+            if reached := first_op(call, OVERRIDES):
                 op, args = reached
                 for route in (None, *op.routes):
                     plan = dispatch.plan_call(op, args, gpu, modes.Mode("force", route))

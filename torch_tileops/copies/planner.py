@@ -41,7 +41,7 @@ def copy_launches(
 
     Raises ValueError if the dtypes differ and no kernel casts between them.
     """
-    routed = _route(
+    routed = route_copy(
         "repack", Target(gpu), destination, destination_address, [source], source_address
     )
     if isinstance(routed, Decline):
@@ -76,7 +76,7 @@ def plan_copy(target: Target, dst: Input, src: Input, mask: Input | None) -> Pla
     shapes = [x.shape for x in inputs if isinstance(x, Geometry)]
     if broadcast_shape([dst.shape, *shapes]) != dst.shape:
         return Decline("the source or the mask does not broadcast to the destination")
-    routed = _route("copy", target, dst, dst.address, inputs)
+    routed = route_copy("copy", target, dst, dst.address, inputs)
     return routed if isinstance(routed, Decline) else Plan(routed[0], (), routed[1])
 
 
@@ -91,11 +91,11 @@ def _preserved(x: Geometry) -> Layout:
 
 
 def _into_new(name: str, target: Target, x: Geometry, output: Buffer) -> Plan | Decline:
-    routed = _route(name, target, Geometry(*output), buffer_address(0), [x])
+    routed = route_copy(name, target, Geometry(*output), buffer_address(0), [x])
     return routed if isinstance(routed, Decline) else Plan(routed[0], (output,), routed[1])
 
 
-def _route(
+def route_copy(
     name: str,
     target: Target,
     destination: Geometry,

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-from ..expr.graph import Expression, data_args, needed_for, restricted
+from ..expr.graph import Expression, Node, data_args, needed_for, restricted
 from ..expr.types import Formula, Kind, Rank, checked_numbers, formula_for, number_kind
 from ..runtime.dims import coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
@@ -18,14 +18,26 @@ Input = Geometry | Scalar
 
 
 def plan_expression(
-    name: str, target: Target, expression: Expression, inputs: Sequence[Input]
+    name: str,
+    target: Target,
+    expression: Expression,
+    inputs: Sequence[Input],
+    out: Geometry | None = None,
 ) -> Plan | Decline:
+    """With `out`, the one result goes there. It is one of the inputs, or overlaps none of them."""
     formula = formula_for(expression, tuple(map(kind_of, inputs)), target.gpu.arch)
     if isinstance(formula, Decline):
         return formula
     layouts = _output_layouts(expression, inputs)
     if layouts is None:
         return Decline("the shapes do not broadcast")
+    if out:
+        (dtype,) = formula.output_dtypes
+        if layouts[0][0] != out.shape or not torch.can_cast(dtype, out.dtype):
+            return Decline("the result's shape or dtype does not suit the destination")
+        if dtype != out.dtype:
+            return plan_expression(name, target, _cast(expression, out.dtype), inputs, out)
+        layouts = [out[:2]]
     groups: dict[Layout, list[int]] = {}
     buffers = []
     for i, layout in enumerate(layouts):
@@ -42,6 +54,8 @@ def plan_expression(
             continue
         typed, used = _part(formula, *members)
         outputs = [Site(buffer_address(i), buffers[i].dtype.itemsize, 0) for i in members]
+        if out:
+            outputs = [Site(out.address, out.dtype.itemsize, out.misalignment)]
         problem = problem_for(name, typed, layout, outputs, [inputs[i] for i in used])
         routed = routes.route(target, problem)
         if isinstance(routed, Decline):
@@ -51,7 +65,12 @@ def plan_expression(
     bounds: tuple[Bound, ...] = ()
     for i, *ends in _checked_inputs(formula):
         bounds += number.within(*ends) if isinstance(number := inputs[i], Scalar) else ()
-    return Plan(route, tuple(buffers), launches, bounds=bounds)
+    return Plan(route, () if out else tuple(buffers), launches, bounds=bounds)
+
+
+def _cast(expression: Expression, dtype: torch.dtype) -> Expression:
+    nodes = (*expression.nodes, Node("cast", expression.outputs, str(dtype)))
+    return Expression(expression.inputs, nodes, (expression.inputs + len(nodes) - 1,))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 
+from .. import elementwise
+from ..elementwise import activations
 from ..gemm import arguments as products
 from ..reductions import functions as reductions
 from ..rowwise import norms, softmax
 from ..runtime import compat
 from ..runtime.geometry import Geometry, Target
-from ..runtime.op import Override, find_overload
+from ..runtime.op import Deferred, Override, find_overload
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import OPS
 
@@ -28,22 +30,47 @@ CHOICES: dict[str, set[str]] = collections.defaultdict(set)
 
 MIXED = Decline("the operands' dtypes differ, so ATen's own kernel decides what to do")
 
+_elementwise = Deferred("torch_tileops.elementwise", "aten")
+_joining = Deferred("torch_tileops.copies", "joining")
+_lists = Deferred("torch_tileops.lists", "problem")
+
+
+def _schema(aten: str) -> Any:
+    return compat.schema_of(find_overload(torch.ops.aten, aten))
+
+
+def _override(aten: str, planner: Callable[..., Answer], *names: str, **options: Any) -> None:
+    """It is counted under the first of the `names` that choose it."""
+    schema = str(_schema(aten)).removeprefix("aten::")
+    options.setdefault("routes", ())
+    OVERRIDES[aten] = Override(schema, planner, public_name=names[0], **options)
+    for name in names:
+        CHOICES[name].add(aten)
+
 
 def _serve(aten: str, like: str, planner: Callable[..., Answer] | None, *names: str) -> None:
     """`like` is the op of ours whose routes and counters it shares, and by default its planner."""
     op = OPS[like]
-    schema = str(compat.schema_of(find_overload(torch.ops.aten, aten))).removeprefix("aten::")
-    name = op.counted_as(())
-    OVERRIDES[aten] = Override(
-        schema,
-        planner or op.planner,
-        op.routes,
-        run_time=op.run_time,
-        takes_cpu_scalars=op.takes_cpu_scalars,
-        public_name=name,
-    )
-    for choice in (name, *names):
-        CHOICES[choice].add(aten)
+    options = {key: getattr(op, key) for key in ("routes", "run_time", "takes_cpu_scalars")}
+    _override(aten, planner or op.planner, op.counted_as(()), *names, **options)
+
+
+def _serve_forms(name: str, planner: Callable[..., Answer], *overloads: str) -> None:
+    """Of an elementwise op. `planner` gets the arguments by name, and what is written to."""
+
+    def plan(formals: Sequence[Any], target: Target, *args: Any) -> Answer:
+        pairs = list(zip(formals, args, strict=True))
+        written = [x for formal, x in pairs if formal.alias_info]
+        if not all(isinstance(x, Geometry) for x in written):
+            return Decline("the destination is on the CPU")
+        named = {formal.name: x for formal, x in pairs if not formal.is_out}
+        return planner(target, named, written[0] if written else None)
+
+    for aten in overloads:
+        formals = _schema(aten).arguments
+        numbers = tuple([formal.name for formal in formals if str(formal.type) == "number"])
+        options = {"routes": elementwise.ROUTES, "run_time": numbers, "takes_cpu_scalars": True}
+        _override(aten, partial(plan, formals), name, "elementwise", **options)
 
 
 def _truth(
@@ -58,14 +85,6 @@ def _copy(target: Target, dst: Any, src: Any, non_blocking: bool) -> Answer:
     if not target.force and (src.dtype, src.strides) == (dst.dtype, dst.strides):
         return Decline("eager is as fast between tensors of one dtype and layout")
     return OPS["_copy_"].planner(target, dst, src, None)
-
-
-def _binary(name: str, target: Target, a: Any, b: Any, *rest: Any) -> Answer:
-    if not isinstance(a, Geometry) or not isinstance(b, Geometry):
-        return Decline("eager is as fast with a scalar")
-    if not target.force and (a.shape, a.strides, a.dtype) == (b.shape, b.strides, b.dtype):
-        return Decline("eager is as fast on operands of one dtype and layout")
-    return OPS[name].planner(target, a, b, *rest)
 
 
 def _into(planner: Callable[..., Answer], target: Target, *args: Any) -> Answer:
@@ -148,8 +167,28 @@ _serve("topk", "topk", None, "selection")
 
 # ATen's clone, contiguous, reshape and conversions all allocate and then call this.
 _serve("copy_", "_copy_", _copy, "copies", "clone", "contiguous", "cast")
-for name in ("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor"):
-    _serve(name, name, partial(_binary, name), "elementwise")
+for aten in ("cat", "cat.out"):
+    _override(aten, _joining.plan_cat, "cat", "stack", "copies", routes=elementwise.ROUTES)
+
+for name in ("add", "sub", "mul", "div"):
+    forms = [f"{name}.Tensor", f"{name}_.Tensor", f"{name}.out"]
+    _serve_forms(name, partial(_elementwise.arithmetic, forms[0]), *forms)
+for name, function in activations.FORWARD.items():
+    forms = [name, f"{name}_", *[f"{name}.out"] * (name != "relu")]  # Its own calls the first.
+    _serve_forms(name, partial(_elementwise.activation, name, function), *forms)
+for name, function in activations.BACKWARD.items():
+    aten = "threshold_backward" if name == "relu" else f"{name}_backward"
+    backward = partial(_elementwise.activation, f"{name}_backward", function)
+    _serve_forms(name, backward, aten, f"{aten}.grad_input")
+
+for name in ("adam", "adamw"):
+    for aten in (f"_fused_{name}_", f"_fused_{name}_.tensor_lr"):
+        numbers = "lr", "beta1", "beta2", "weight_decay", "eps"
+        step = partial(_lists.adam, name == "adamw")
+        _override(aten, step, name, "lists", run_time=numbers, takes_cpu_scalars=True)
+CLIPPING = "clip_grad_norm_", "lists"
+_override("_foreach_norm.Scalar", _lists.norm, "foreach_norm", *CLIPPING)
+_override("_foreach_mul_.Tensor", _lists.multiply, "foreach_mul", *CLIPPING, bumps_versions=True)
 
 for name, planner in (("mm", products.mm), ("bmm", products.bmm), ("addmm", _addmm)):
     aliases = ("gemm",) if name == "bmm" else ("gemm", "linear")

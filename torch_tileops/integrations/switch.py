@@ -59,6 +59,11 @@ def disable() -> None:
     _add(_Choice(frozenset()))
 
 
+def chosen() -> frozenset[str]:
+    """The ATen overloads that are switched on."""
+    return _history[-1].overloads
+
+
 class _Switch(contextlib.AbstractContextManager[object]):
     """Blocks may end in any order, as those of different threads do."""
 
@@ -97,8 +102,7 @@ def _apply() -> None:
     """Kernels stay registered once they are, because removing one is not thread-safe either."""
     if not launcher.backend:
         return
-    chosen = _history[-1].overloads
-    if new := chosen - _installed - _taken:
+    if new := chosen() - _installed - _taken:
         from .overrides import OVERRIDES
 
         for name in new:
@@ -113,7 +117,7 @@ def _apply() -> None:
                 stacklevel=4,
             )
     for name in _installed:
-        torch.ops._tileops.switch_override(name, name in chosen)
+        torch.ops._tileops.switch_override(name, name in chosen())
 
 
 def _has_atens_own_kernel(overload: str) -> bool:

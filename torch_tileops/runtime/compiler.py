@@ -11,6 +11,7 @@ from cutlass.cute.runtime import make_ptr
 from cutlass.cutlass_dsl import CuTeDSL
 from cutlass.experimental.cuda import create_tensor_map_tiled
 
+from ..primitives.table import Table
 from .plan import Binary, flatten
 
 KEEP_PARAMETERS = (
@@ -35,6 +36,8 @@ class Program(NamedTuple):
     min_ctas_per_sm: int = 1
     """Caps the registers so that this many CTAs of `max_threads` fit a multiprocessor."""
     tensor_maps: int = 0
+    has_table: bool = False
+    """A `Table` follows `params`. In a launch, its words are the last parameters."""
 
 
 def pointer_to(element: type[cutlass.Numeric]) -> Any:
@@ -45,11 +48,12 @@ def pointer_to(element: type[cutlass.Numeric]) -> Any:
 @cute.jit
 def _host(launch: Any, params: Any, program: Constexpr) -> None:
     """Never runs. Everything is an argument, or the compiler would specialise the kernel on it."""
-    grid, block, bases = launch[0], launch[1], launch[2:]
+    grid, block, bases = launch[0], launch[1], launch[2 : 2 + program.tensor_maps]
     maps = [
         create_tensor_map_tiled(base, cutlass.Float16, [64, 64], [8], [64, 64]) for base in bases
     ]
-    program.kernel(*maps, params, program.config).launch(
+    tables = [Table.placeholder(base) for base in launch[2 + program.tensor_maps :]]
+    program.kernel(*maps, params, *tables, program.config).launch(
         grid=grid,
         block=block,
         max_number_threads=[program.max_threads, 1, 1],
@@ -60,7 +64,8 @@ def _host(launch: Any, params: Any, program: Constexpr) -> None:
 
 def compile_program(name: str, program: Program, arch: int) -> Binary:
     program.kernel.set_name_prefix(name, remove_cutlass_symbol=True, keep_mangled_name=False)
-    launch = (Int32(0), Int32(0), *[Int64(0) for _ in range(program.tensor_maps)])
+    blocks = program.tensor_maps + program.has_table
+    launch = (Int32(0), Int32(0), *[Int64(0) for _ in range(blocks)])
     target = f"sm_{arch}a" if arch >= 90 else f"sm_{arch}"
     # `diagnostic` parses the program's command line, and exits on an option such as `-d`.
     with tempfile.TemporaryDirectory() as work, mock.patch.object(CuTeDSL, "diagnostic"):
@@ -70,7 +75,7 @@ def compile_program(name: str, program: Program, arch: int) -> Binary:
         ptx, cubin = compiled.__ptx__, compiled.__cubin__
 
     param_bytes = _param_bytes(ptx, symbol)
-    if len(param_bytes) != program.tensor_maps + len(flatten(program.params)):
+    if len(param_bytes) != blocks + len(flatten(program.params)):
         raise RuntimeError(f"the compiler merged or dropped parameters of {name}")
     return Binary(symbol, ptx, param_bytes, _shared_bytes(str(compiled.ir_module)), cubin)
 

@@ -14,6 +14,8 @@ from .op import Op
 from .plan import Decline, Plan
 
 OLDEST_ARCH = 80
+SHOWN = 4
+"""The tensors of a list that the log describes."""
 REFUSED_LATE = (
     "a number is complex or out of range, or the GPU has no room for the scratch or the launch"
 )
@@ -145,6 +147,9 @@ def _log_once(line: str) -> None:
 
 
 def _show(arg: Any, run_time: bool) -> str:
+    if isinstance(arg, list) and geometry.tensors_in(arg):
+        more = [f"and {len(arg) - SHOWN} more"] if len(arg) > SHOWN else []
+        return f"[{', '.join([_show(x, run_time) for x in arg[:SHOWN]] + more)}]"
     if not isinstance(arg, torch.Tensor):
         return type(arg).__name__ if run_time else repr(arg)
     if arg.layout is not torch.strided or arg.is_nested:

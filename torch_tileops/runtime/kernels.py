@@ -16,12 +16,15 @@ from typing import NamedTuple
 
 import torch
 
+from ..primitives.hardware import TABLE_WORDS
 from . import counters, launcher, store
 from .geometry import Gpu
 from .plan import Binary, KernelSpec, Launch
 
 CUDA_MAJORS = (13, 12)
 """CuTeDSL compiles for the newest of these that is installed and that the driver runs."""
+FIELDS = dict.fromkeys((1, 2, 4), "i") | {8 * TABLE_WORDS: "q" * TABLE_WORDS}
+"""Of `Kernel.params`, by a parameter's bytes. Any other has one field of 64 bits."""
 
 
 class Kernel(NamedTuple):
@@ -141,7 +144,8 @@ def load(compiled: Binary, gpu: Gpu, device: int) -> Kernel:
         ctypes.addressof(image), compiled.symbol, device, gpu.shared_bytes, gpu.max_cluster > 8
     )
     overlaps = "griddepcontrol.wait" in compiled.ptx
-    params = struct.Struct("".join("i" if size < 8 else "q" for size in compiled.param_bytes))
+    fields = [FIELDS.get(size, "q") for size in compiled.param_bytes]
+    params = struct.Struct("".join(fields))
     return Kernel(handle, params, compiled.shared_bytes, overlaps)
 
 

@@ -119,7 +119,9 @@ class Override(Op):
     """An ATen overload that our kernels serve under `enable`. Its planner gets ATen's arguments."""
 
     public_name: str
-    """The op of ours under which it is chosen and counted."""
+    """The name under which it is chosen and counted."""
+    bumps_versions: bool = False
+    """ATen's kernel counts its own writes. For most ops, a dispatch key above it does."""
 
     @functools.cached_property
     def name(self) -> str:

@@ -1,6 +1,7 @@
 """Registers declared ops with PyTorch's dispatcher, and lays the launcher over them."""
 
 import functools
+import re
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -67,12 +68,13 @@ def override(op: Override) -> None:
     may be dispatching the op."""
     counters.in_launcher(op.name)
     run_time = _offer_planner(op, "aten_")
-    torch.ops._tileops.override_aten(op.overload_name, op.name, launcher.backend, run_time)
+    options = launcher.backend, run_time, op.bumps_versions
+    torch.ops._tileops.override_aten(op.overload_name, op.name, *options)
 
 
 def _offer_planner(op: Op, prefix: str) -> int:
     """Let the launcher call the planner. Returns a bit for each run-time argument."""
-    signature = op.schema.rpartition("->")[0].replace("(a!)", "")
+    signature = re.sub(r"\(\w!\)", "", op.schema.rpartition("->")[0])
     _planners.define(f"{prefix}{signature}-> int[]")
     planner = op.by_position(lambda *args: dispatch.words_for(op, args))
     _planners.impl(prefix + op.overload_name, planner, "CompositeExplicitAutograd")
