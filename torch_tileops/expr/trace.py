@@ -65,10 +65,11 @@ READS = dict.fromkeys(
 AUTOCAST_WIDENS = frozenset(
     "exp expm1 log log2 log10 log1p rsqrt tan pow rpow square reciprocal softplus layer_norm norm "
     "linalg_vector_norm linalg_norm cosine_similarity softmax log_softmax logsumexp sum "
-    "cross_entropy nll_loss kl_div l1_loss mse_loss binary_cross_entropy_with_logits".split()
+    "group_norm cross_entropy nll_loss kl_div l1_loss mse_loss "
+    "binary_cross_entropy_with_logits".split()
     + ["rms_norm"] * compat.autocast_covers("rms_norm")
 )
-UNTRIED = ("layer_norm", "rms_norm", *FAST)
+UNTRIED = ("group_norm", "layer_norm", "rms_norm", *FAST)
 """They have a shape as an argument, or are not PyTorch's."""
 
 
