@@ -14,6 +14,8 @@ MODULES = [
     ("RMSNorm", ((5, 64),), {"eps": 0.1, "elementwise_affine": False}),
     ("LayerNorm", (64,), {}),
     ("LayerNorm", ((5, 64),), {"eps": 0.1, "bias": False}),
+    ("GroupNorm", (1, 5), {}),
+    ("GroupNorm", (5, 5), {"eps": 0.1, "affine": False}),
     ("Linear", (64, 37), {}),
     ("Linear", (64, 37), {"bias": False}),
     ("CrossEntropyLoss", (), {}),

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from .gemm.functions import linear
-from .rowwise.functions import cross_entropy, layer_norm, rms_norm
+from .rowwise.functions import cross_entropy, group_norm, layer_norm, rms_norm
 
-__all__ = ["CrossEntropyLoss", "LayerNorm", "Linear", "RMSNorm"]
+__all__ = ["CrossEntropyLoss", "GroupNorm", "LayerNorm", "Linear", "RMSNorm"]
 
 
 class RMSNorm(torch.nn.RMSNorm):
@@ -21,6 +21,13 @@ class LayerNorm(torch.nn.LayerNorm):
 
     def forward(self, input: Tensor) -> Tensor:
         return layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class GroupNorm(torch.nn.GroupNorm):
+    """`torch.nn.GroupNorm` on `tileops.group_norm`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return group_norm(input, self.num_groups, self.weight, self.bias, self.eps)
 
 
 class Linear(torch.nn.Linear):

@@ -21,7 +21,7 @@ from .draws import DRAWS, MARGIN, SPECIALS, Draw
 from .functions import draw_arguments, draw_function
 from .plain import PLAIN
 
-RUNNING_MEANS = ("var_mean", "std_mean", "layer_norm", "rms_norm", "add_rms_norm")
+RUNNING_MEANS = ("var_mean", "std_mean", "group_norm", "layer_norm", "rms_norm", "add_rms_norm")
 """Whether eager turns an infinity in a row into NaN depends on its place and on the row's width."""
 MULTIPROCESSORS = (None, None, 1, 2, 8)
 """Planned for a small GPU, small tensors take the tiles, loops and routes of large ones."""

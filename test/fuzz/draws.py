@@ -174,6 +174,20 @@ def row_op(d, name, dtype):
     }.get(name, lambda: (x, -1))(), {}
 
 
+def group_norm(d, name, dtype):
+    samples, groups, depth = d.size(4), d.size(32), d.size(24)
+    d.most = max(d.most // (samples * groups * depth), 4)
+    shape = [samples, groups * depth, *d.shape(d.choice((1, 2, 2, 2, 3)))]
+    shape[2] += 3 * (math.prod(shape[2:]) * depth < 4)  # With fewer, a gradient is all rounding.
+    if d.random() < 0.5:
+        x = d.tensor(shape, dtype)
+    else:
+        x = d.tensor([samples, *shape[2:], shape[1]], dtype).movedim(-1, 1)
+    weight = d.maybe(lambda: d.tensor(shape[1:2], dtype))
+    bias = None if weight is None else d.maybe(lambda: d.tensor(shape[1:2], dtype))
+    return (x, groups, weight, bias, 0.01), {}
+
+
 def loss(d, name, dtype):
     tokens, classes = d.shape(2)
     target = torch.randint(classes, (tokens,), generator=d.generator)
@@ -219,6 +233,7 @@ DRAWS = {
         product: "mm bmm addmm linear",
         row_op: "softmax log_softmax rms_norm layer_norm add_rms_norm quantize_rowwise",
         loss: "cross_entropy linear_cross_entropy",
+        group_norm: "group_norm",
         rope: "rope",
     }.items()
     for name in names.split()

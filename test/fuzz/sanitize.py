@@ -27,6 +27,7 @@ from torch_tileops.lists import params as lists
 from torch_tileops.reductions import params as reductions
 from torch_tileops.reductions.scans import params as scans
 from torch_tileops.rowwise import params as rowwise
+from torch_tileops.rowwise.groups import params as groups
 from torch_tileops.runtime import geometry
 from torch_tileops.selection import params as selection
 
@@ -59,6 +60,8 @@ def kinds_of(spec):
         facts = [(c.operands[0].dtype.itemsize, c.vector, c.peeled), (spec.name, c.peeled)]
         facts += [(c.pieces, c.peeled), (min(len(rounds_of(c.formula)), 3), "rounds")]
         facts += [(o.role, o.access, o.is_shared) for o in c.operands]
+    elif isinstance(c, groups.PassConfig):
+        facts = [(c.across_channels, c.vector), (c.across_channels, c.folds, c.stores)]
     elif isinstance(c, scans.Config):
         facts = [(c.dtype.itemsize, c.result.itemsize, c.vector), (c.reverse, c.vector > 1)]
     elif isinstance(c, selection.Config):

@@ -84,6 +84,13 @@ ENTRIES = [
         private_ops=("_layer_norm_forward",),
     ),
     Entry(
+        "group_norm",
+        FLOATS,
+        lambda make: ((make(6, 4, 10), 2, make(4), make(4)), {}),
+        "nn.functional.group_norm",
+        private_ops=("_group_norm_forward", "_group_norm_backward"),
+    ),
+    Entry(
         "add_rms_norm",
         FLOATS,
         lambda make: ((make(6, 10), make(6, 10), make(10)), {}),

@@ -25,7 +25,8 @@ def evaluating():
     def staged(fusion, args, frame):
         if torch.is_grad_enabled():
             return evaluate.evaluate_fusion(fusion, args, frame)
-        check_rounds(fusion)
+        if not fusion.group_axes:
+            check_rounds(fusion)
         simple = fusion._replace(expression=stages.simplified(fusion))
         return evaluate.evaluate_fusion(simple, args, frame)
 

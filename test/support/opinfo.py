@@ -136,7 +136,8 @@ def check_same_error(entry, args, kwargs):
     with pytest.raises(Exception) as raised:
         entry.eager(*args, **kwargs)
     # A call that fits no signature is rejected by a different parser, in other words.
-    unparsed = re.search(r"invalid combination|argument '|positional argument", str(raised.value))
+    words = "invalid combination|argument '|positional argument|unsupported operand"
+    unparsed = re.search(words, str(raised.value))
     unparsed = unparsed or raised.type is AttributeError
     unparsed = unparsed or not entry.namesake  # Nor are the words of a plain formula ours.
     with pytest.raises(

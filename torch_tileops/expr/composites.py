@@ -346,6 +346,27 @@ def rms_norm(
     return narrowed(affine(y, weight, None), input.dtype).contiguous()
 
 
+@composite()
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    cudnn_enabled: bool = True,
+) -> Tensor:
+    groups, channels = int(num_groups), input.shape[1]
+    fits = all(
+        p is None or (p.shape, p.dtype) == ((channels,), input.dtype) for p in (weight, bias)
+    )
+    if not (fits and input.is_floating_point() and input.numel() > groups > 0):
+        raise RuntimeError("the weight or the groups of a norm do not fit its input")
+    x = intrinsics.in_groups(wide(input).unflatten(1, (groups, -1)))
+    y = standardised(x, list(range(2, x.dim())), eps)[0].flatten(1, 2).clone()
+    each = [p if p is None else p.view(-1, *[1] * (input.dim() - 2)) for p in (weight, bias)]
+    return narrowed(affine(y, *each), input.dtype).contiguous()
+
+
 def _reduced(losses: Tensor, dtype: torch.dtype, reduction: str, count: Any = None) -> Tensor:
     if reduction == "mean":
         losses = losses.mean() if count is None else losses.sum() / count.sum()

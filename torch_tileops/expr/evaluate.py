@@ -27,6 +27,8 @@ def evaluate(
             values.append(node.number)
             continue
         operation, args = OPERATIONS[node.op], [values[arg] for arg in node.args]
+        if node.op == "sum_to":
+            args.append(node.detail)
         if node.detail and operation.rule is Rule.CONVERT:
             args.append(node.dtype)
         elif node.op == "total":
@@ -65,6 +67,13 @@ def evaluate_fusion(fusion: Fusion, args: Sequence[Any], frame: Sequence[int]) -
         sizes = [size if axis in port.axes else 1 for axis, size in enumerate(outer)]
         return [*sizes, width if fusion.runs_along_row(port) else 1]
 
+    def framed(axes: Sequence[int]) -> list[int]:
+        return [size if axis in axes else 1 for axis, size in enumerate(frame)]
+
+    def along_row(x: Tensor, varies: bool) -> Tensor:
+        x = x.expand(*x.shape[: len(outer)], *frame[len(outer) :]) if varies else x
+        return x.flatten(len(outer))
+
     def cast(x: Any, dtype: torch.dtype) -> Tensor:
         if isinstance(x, Tensor):
             return x.to(like.device, dtype)
@@ -74,21 +83,29 @@ def evaluate_fusion(fusion: Fusion, args: Sequence[Any], frame: Sequence[int]) -
         x = port.of(math.prod(outer), width) if isinstance(port, Size) else args[port.position]
         if isinstance(port, Port) and isinstance(x, Tensor):
             dim, number, parts = port.part
-            x = (x.chunk(parts, dim)[number] if parts > 1 else x).reshape(shape_of(port))
+            x = x.chunk(parts, dim)[number] if parts > 1 else x
+            x = along_row(x.reshape(framed(port.axes)), fusion.runs_along_row(port))
         return cast(x, dtype)
+
+    def sum_to(x: Tensor, letters: str) -> Tensor:
+        kept = fusion.axes_named(letters)
+        x = x.expand(*outer, width).reshape(frame).sum_to_size(framed(kept))
+        return along_row(x, max(kept, default=-1) >= len(outer))
 
     operands = [read(*each) for each in zip(fusion.inputs, fusion.dtypes, strict=True)]
     with compat.without_autocast():
-        values = evaluate(
-            fusion.expression, operands, _on_rows(outer, width, like) | {"cast": cast}
-        )
+        steps = _on_rows(outer, width, like) | {"cast": cast, "sum_to": sum_to}
+        values = evaluate(fusion.expression, operands, steps)
     results = []
     for position, order in enumerate(fusion.orders):
         pairs = [p for p in zip(fusion.outputs, values, strict=True) if p[0].position == position]
         parts = []
         for port, value in sorted(pairs, key=lambda pair: pair[0].part):
             shape = Port(position, port.dims).shape(frame)
-            parts.append(value.expand(shape_of(port)).reshape(shape))
+            value, sizes = value.expand(shape_of(port)), framed(port.axes)
+            if math.prod(sizes) < value.numel():  # It varies along a part of the row.
+                value = value.unflatten(-1, frame[len(outer) :])[tuple(map(slice, sizes))]
+            parts.append(value.reshape(shape))
         whole = torch.cat(parts, pairs[0][0].part.dim) if len(parts) > 1 else parts[0]
         dense = whole.permute(order[::-1]).clone(memory_format=torch.contiguous_format)
         results.append(dense.permute([order[::-1].index(dim) for dim in range(len(order))]))

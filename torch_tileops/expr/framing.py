@@ -41,10 +41,12 @@ def frame(r: Recording, results: Sequence[Symbol]) -> Framed:
         axes = r.axes.new(2)
         r.axes.sizes[-1] = 1
     row = _row_of(r, axes, terms, steps, results)
+    group_axes = _group_axes(r, axes, terms, steps, results)
+    row = axes[group_axes[1] :] if group_axes else row
     outer = axes[: len(axes) - len(row)]
 
     def numbered(dims: Dims) -> Dims:
-        if 0 < len(set(row) & set(r.axes.flat(dims))) < len(row):
+        if not group_axes and 0 < len(set(row) & set(r.axes.flat(dims))) < len(row):
             refuse("a tensor that varies along only a part of the reduced dimensions")
         return tuple([tuple(map(axes.index, r.axes.resolved(dim))) for dim in dims])
 
@@ -71,6 +73,7 @@ def frame(r: Recording, results: Sequence[Symbol]) -> Framed:
     fusion = Fusion(
         expression, dtypes, tuple(ports), tuple(outputs), tuple(orders), len(axes), len(row)
     )
+    fusion = fusion._replace(group_axes=group_axes)
     fusion = fusion._replace(expression=_with_spreads(fusion))
     _check_totals(fusion, [isinstance(x, Tensor) and x.requires_grad for x in sources])
     return Framed(fusion, arguments, [r.axes.sizes[axis] for axis in axes])
@@ -123,6 +126,33 @@ def _row_of(
             break
         row = longer
     return row
+
+
+def _group_axes(
+    r: Recording,
+    axes: Dim,
+    terms: list[Term],
+    steps: dict[Term, Reduction],
+    results: Sequence[Symbol],
+) -> tuple[int, int, int] | None:
+    """`Fusion.group_axes`, if the function has a group norm."""
+    marks = [r.reductions[int(t.node.detail)].dims for t in terms if t.node.op == "in_groups"]
+    if not marks:
+        return None
+    parts = {tuple([r.axes.flat(dims[:end]) for end in (1, 2, 3, None)]) for dims in marks}
+    samples, outer, planes, whole = parts.pop()
+    is_served = not parts and whole == axes
+    for term, step in steps.items():
+        is_served &= term.node.op in ("sum", "centre", "squares")
+        is_served &= r.kinds[term.value].dtype == torch.float32
+        is_served &= outer + r.axes.resolved(step.axes) == axes
+    if not is_served:
+        refuse("group_norm beside another kind of reduction, or broadcast to more dimensions")
+    if any(r.axes.flat(y.dims) != axes for y in results if y.requires_grad) or any(
+        r.axes.flat(y.dims) not in (axes, outer) for y in results
+    ):
+        refuse("group_norm beside a result of another shape")
+    return len(samples), len(outer), len(planes)
 
 
 def _are_final(
@@ -190,7 +220,7 @@ class _Lowering:
             refuse("rows of float64")
         rule = Rule.KEEP if op == "constant" else OPERATIONS[op].rule
         stays_wide = dtype in HALVES
-        if op in ("view", "fill", "widen", "narrow"):
+        if op in ("view", "in_groups", "fill", "widen", "narrow"):
             value = self.values[args[0]]
             stays_wide &= op == "narrow" or args[0] in self.unrounded
         elif term in self.steps:

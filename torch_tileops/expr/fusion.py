@@ -71,6 +71,9 @@ class Fusion(NamedTuple):
     row_axes: int
     saved: int = 0
     """So many of the last outputs are only there for the backward."""
+    group_axes: tuple[int, int, int] | None = None
+    """With a group norm: where the axes of samples, of groups and of a group's channels end. These
+    have the letters "n", "g" and "d". A tensor may then vary along only a part of the row."""
 
     @property
     def outer_axes(self) -> int:
@@ -85,7 +88,12 @@ class Fusion(NamedTuple):
         return types_of(self.expression, self.kinds, torch.float32)
 
     def runs_along_row(self, port: Port | Size) -> bool:
-        return isinstance(port, Port) and self.rank - 1 in port.axes
+        return isinstance(port, Port) and max(port.axes, default=-1) >= self.outer_axes
+
+    def axes_named(self, letters: str) -> tuple[int, ...]:
+        ends = 0, *(self.group_axes or ())
+        spans = [range(ends[i], ends[i + 1]) for i in map("ngd".index, letters)]
+        return tuple([axis for span in spans for axis in span])
 
 
 def kinds_of(dtypes: Sequence[torch.dtype]) -> tuple[Kind, ...]:

@@ -77,6 +77,12 @@ def derived(name: str, dims: Sequence[int], value: Tensor, *sources: Any) -> Ten
 
 
 @_intrinsic
+def in_groups(x: Tensor) -> Tensor:
+    """Says that the dimensions are samples, groups, a group's channels and then those of pixels."""
+    return x
+
+
+@_intrinsic
 def columns(x: Tensor) -> Tensor:
     """The number of each of the last dimension's positions."""
     return torch.arange(x.shape[-1], dtype=torch.int32, device=x.device)

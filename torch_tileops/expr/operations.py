@@ -353,6 +353,9 @@ OPERATIONS: dict[str, Operation] = {
     "gather": _Op(Rule.KEEP, None, None, lambda f, g, y, x, at, bound: (_one_hot(f, g, at),)),
     # The sum over the rows.
     "total": _Op(Rule.KEEP, None, None, _passes),
+    # In a group norm: its mark, and the sum over the pixels and all but the axes in the detail.
+    "in_groups": _Op(Rule.KEEP, lambda x: x, None, _passes),
+    "sum_to": _Op(Rule.KEEP, None),
     # Shorter forms of `exp`, `div` and `mul`, for where they do no harm.
     "short_exp": _Op(Rule.FLOAT_ONLY, torch.exp, _own("short_exp")),
     "quotient": _Op(Rule.FLOAT_ONLY, lambda x, divisor, inverse: x / divisor, _own("quotient")),

@@ -76,6 +76,9 @@ def backward_of(
         for read, port in map(sources.__getitem__, inputs)
     ]
     orders = {port.position: _row_major(port) for port in ports}
+    if fusion.group_axes:  # Vectors run in one direction in all of a group norm's tensors.
+        like = fusion.outputs[0].dims
+        orders |= {port.position: fusion.orders[0] for port in ports if port.dims == like}
     backward = fusion._replace(
         expression=graph.builder.finish(outputs, inputs),
         dtypes=tuple([graph.dtypes[term] for term in inputs]),
@@ -100,7 +103,9 @@ class _Graph:
         self.results = [values[output] for output in expression.outputs]
         types = types_of(expression, kinds_of(fusion.dtypes), torch.float32)
         self.dtypes = {term: kind.dtype for term, kind in zip(values, types, strict=True)}
-        varies = per_element(expression, tuple(map(fusion.runs_along_row, fusion.inputs)))
+        # A group norm's kernels sum any argument's gradient from those of the elements.
+        varying = [fusion.group_axes or fusion.runs_along_row(port) for port in fusion.inputs]
+        varies = per_element(expression, tuple(map(bool, varying)))
         self.varies = dict(zip(values, varies, strict=True))
         self.totals = {values[value] for value in after_totals(expression)}
         for term in values:  # The derivative of `squares` needs it.
@@ -174,6 +179,8 @@ class _Graph:
     def gradients(self) -> tuple[list[Term], list[Port], list[Share]]:
         fusion, f = self.fusion, self.builder.apply
         reached = {term: port for term, port in self.wanted.items() if term in self.grads}
+        if fusion.group_axes:
+            return self._by_group(reached)
         outer = {t: tuple([a for a in p.axes if a < fusion.outer_axes]) for t, p in reached.items()}
         # A kernel sums columns over all rows, or over runs of them that all have one length.
         runs = [
@@ -208,4 +215,20 @@ class _Graph:
                 outputs.append(self.grads[term].to(torch.float32))
                 ports.append(Port(len(shares), tuple([(axis,) for axis in axes])))
                 shares.append(Share(position, reached[term]))
+        return outputs, ports, shares
+
+    def _by_group(self, reached: dict[Term, Port]) -> tuple[list[Term], list[Port], list[Share]]:
+        """A kernel sums over the pixels, and over whole samples, groups or a group's channels."""
+        fusion, every = self.fusion, tuple(range(self.fusion.rank))
+        sums = {fusion.axes_named(kept): kept for kept in ("", "n", "g", "ng", "gd", "ngd")}
+        outputs, ports, shares = list[Term](), list[Port](), list[Share]()
+        for term, port in reached.items():
+            grad, axes = self.grads[term], port.axes if port.axes in sums else every
+            if axes != every:
+                grad = self.builder.apply("sum_to", grad, detail=sums[axes])
+            is_direct = axes == port.axes and port.part.parts == 1
+            dims = port.dims if is_direct else tuple([(a,) if a in axes else () for a in every])
+            outputs.append(grad.to(self.dtypes[term] if is_direct else torch.float32))
+            ports.append(Port(len(shares), dims))
+            shares.append(Share(port.position, None if is_direct else port))
         return outputs, ports, shares

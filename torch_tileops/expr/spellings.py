@@ -12,7 +12,7 @@ from ..runtime.operands import HALVES, widened
 from .composites import dims_of
 from .numbers import pinned
 from .operations import COMPARISONS, DIVISIONS, FAST, GELUS, ROUNDINGS
-from .recording import Recording
+from .recording import Recording, Reduction
 from .refusal import refuse
 
 Spelling = Callable[..., Any]
@@ -123,10 +123,12 @@ def _clone(r: Recording, input: Tensor, *, memory_format: None = None) -> Tensor
     return r.apply("cast", input, detail=input.dtype)
 
 
-def _contiguous(r: Recording, x: Tensor) -> Tensor:
-    if x.is_contiguous():
+def _contiguous(
+    r: Recording, x: Tensor, memory_format: torch.memory_format = torch.contiguous_format
+) -> Tensor:
+    if x.is_contiguous(memory_format=memory_format):
         return x
-    return r.view(x, r.symbol(x).dims, torch.empty(x.shape, device="meta").stride())
+    return r.view(x, r.symbol(x).dims, _twin(x).contiguous(memory_format=memory_format).stride())
 
 
 def _full_like(
@@ -204,6 +206,16 @@ def _derived(
     if all(sources[0].shape[dim] == 1 for dim in dims):
         return value
     return r.apply("derived", value, *sources, detail=name)
+
+
+def _in_groups(r: Recording, x: Tensor) -> Tensor:
+    """Without pixels, a group is a row like any other."""
+    dims = r.symbol(x).dims
+    if not r.axes.flat(dims[3:]):
+        return x
+    r.reductions.append(Reduction(dims, r.axes.flat(dims[2:])))
+    term = r.node("in_groups", r.term(x), detail=len(r.reductions) - 1)
+    return r.tensor(term, dims, [x], x.stride())
 
 
 def _twin(x: Tensor) -> Tensor:
@@ -346,6 +358,7 @@ INTRINSICS: dict[str, Spelling] = {
     "count": lambda r, x, dims=(-1,): r.size(x, dims, "count"),
     "share": lambda r, x, dims=(-1,): r.size(x, dims, "share"),
     "derived": _derived,
+    "in_groups": _in_groups,
     "columns": lambda r, x: r.columns(r.symbol(x).dims[-1]),
     "take": Recording.gather,
 }

@@ -30,6 +30,10 @@ def _norm(op: Op, args: Arguments, x: DTensor, dim: int) -> Placement | None:
     return Shard(dim) if dim < x.ndim - row_dims else None
 
 
+def _by_sample(op: Op, args: Arguments, x: DTensor, dim: int) -> Placement | None:
+    return Shard(0) if dim == 0 else None
+
+
 def _along_one(op: Op, args: Arguments, x: DTensor, dim: int) -> Placement | None:
     return Shard(dim) if dim != args["dim"] % x.ndim else None
 
@@ -57,8 +61,9 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(NORMS, _norm),
     **dict.fromkeys(("softmax", "log_softmax", "cumsum", "topk"), _along_one),
     **dict.fromkeys(LOSSES, _loss),
+    "group_norm": _by_sample,
 }
-GATHERING = (*NORMS, "nansum", "aminmax", "var_mean", "std_mean", "count_nonzero")
+GATHERING = (*NORMS, "group_norm", "nansum", "aminmax", "var_mean", "std_mean", "count_nonzero")
 """Where their rule does not hold, eager fails in some releases of PyTorch."""
 
 

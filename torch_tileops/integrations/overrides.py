@@ -4,6 +4,7 @@ They lie below autograd, so a backward pass reaches them too. No fast-math op is
 """
 
 import collections
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -16,7 +17,9 @@ from ..gemm import arguments as products
 from ..reductions import functions as reductions
 from ..rowwise import norms, softmax
 from ..runtime import compat
+from ..runtime.dims import coalesce
 from ..runtime.geometry import Geometry, Target
+from ..runtime.layout import contiguous_strides
 from ..runtime.op import Deferred, Override, find_overload
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import OPS
@@ -29,8 +32,10 @@ CHOICES: dict[str, set[str]] = collections.defaultdict(set)
 """The overloads behind each name that `enable` takes."""
 
 MIXED = Decline("the operands' dtypes differ, so ATen's own kernel decides what to do")
+NOT_IMAGES = Decline("the tensors are not contiguous, of one dtype and of the sizes that are given")
 
 _elementwise = Deferred("torch_tileops.elementwise", "aten")
+_groups = Deferred("torch_tileops.rowwise.groups", "problem")
 _joining = Deferred("torch_tileops.copies", "joining")
 _lists = Deferred("torch_tileops.lists", "problem")
 
@@ -156,6 +161,32 @@ def _norm_backward(
     return norms.plan_backward(target, dy, x, len(shape), mean, rstd, affine[0], 0.0, None, *dtypes)
 
 
+def _as_images(x: Geometry, sizes: Sequence[int]) -> Geometry | None:
+    """ATen's group norm takes contiguous tensors, and is told their samples, channels and pixels."""
+    fits = x.shape[:2] == tuple(sizes[:2]) and math.prod(x.shape[2:]) == sizes[2]
+    is_dense = [dim.strides for dim in coalesce(x.shape, [x.strides])] == [(1,)]
+    return x._replace(strides=contiguous_strides(x.shape)) if fits and is_dense else None
+
+
+def _group_norm(target: Target, x: Geometry, weight: Any, bias: Any, *args: Any) -> Answer:
+    *sizes, groups, eps = args
+    images = _as_images(x, sizes)
+    if not images or _differ(x, weight, bias):
+        return NOT_IMAGES
+    return _groups.forward(target, images, groups, weight, bias, eps, None, x.dtype)
+
+
+def _group_norm_backward(target: Target, dy: Geometry, x: Geometry, *args: Any) -> Answer:
+    mean, rstd, weight, *sizes, groups, wanted = args
+    images = [_as_images(each, sizes) for each in (dy, x)]
+    if not all(images) or _differ(dy, x, weight) or mean.shape[1:] != (groups,):
+        return NOT_IMAGES
+    if weight is None and any(wanted[1:]):
+        return Decline("an absent weight or bias needs a gradient")
+    dtypes = [x.dtype if is_wanted else None for is_wanted in wanted]
+    return _groups.backward(target, *images, mean, rstd, weight, *dtypes)
+
+
 for overload, op in OPS.items():
     if op.name in reductions.__all__ and op.aten:
         _serve(op.aten, overload, None, "reductions")
@@ -200,5 +231,7 @@ for name, aliases in (("softmax", ("rowwise",)), ("log_softmax", ("rowwise", "cr
     _serve(f"_{name}_backward_data", name, partial(_softmax_backward, name), *aliases)
 _serve("native_layer_norm", "layer_norm", _layer_norm, "rowwise")
 _serve("native_layer_norm_backward", "layer_norm", _layer_norm_backward, "rowwise")
+_serve("native_group_norm", "group_norm", _group_norm, "rowwise")
+_serve("native_group_norm_backward", "group_norm", _group_norm_backward, "rowwise")
 _serve("_fused_rms_norm", "rms_norm", _rms_norm, "rowwise")
 _serve("_fused_rms_norm_backward", "rms_norm", _rms_norm_backward, "rowwise")

@@ -11,6 +11,7 @@ from . import ops as ops
 __all__ = [
     "add_rms_norm",
     "cross_entropy",
+    "group_norm",
     "layer_norm",
     "log_softmax",
     "quantize_rowwise",
@@ -73,6 +74,19 @@ def layer_norm(
 ) -> Tensor:
     """`F.layer_norm`, rounded once, to `out_dtype`."""
     return _ops.layer_norm.default(input, normalized_shape, weight, bias, eps, True, out_dtype)
+
+
+def group_norm(
+    input: Tensor,
+    num_groups: int,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+    *,
+    out_dtype: DType = None,
+) -> Tensor:
+    """`F.group_norm`, rounded once, to `out_dtype`. A channels-last input keeps its layout."""
+    return _ops.group_norm.default(input, num_groups, weight, bias, eps, out_dtype)
 
 
 def cross_entropy(

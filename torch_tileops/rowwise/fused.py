@@ -15,11 +15,13 @@ from ..expr.row_autodiff import Share
 from ..runtime import store
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.layout import dense_strides
-from ..runtime.op import Gradient, Op
+from ..runtime.op import Deferred, Gradient, Op
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import OPS, define, registration_lock
-from . import ROUTES
+from . import ROUTES, groups
 from .problem import Number, Problem, Site
+
+_groups = Deferred(groups.__name__, "problem")
 
 
 def declare(label: str, fusion: Fusion, are_tensors: Sequence[bool], kernel: str = "") -> Op:
@@ -38,7 +40,7 @@ def declare(label: str, fusion: Fusion, are_tensors: Sequence[bool], kernel: str
                 Op(
                     f"{name}({', '.join(formals)}, int[] frame) -> ({returns})",
                     functools.partial(_plan, label + kernel.replace("_forward", ""), fusion),
-                    ROUTES,
+                    groups.ROUTES if fusion.group_axes else ROUTES,
                     reference=lambda *args: as_returned(
                         evaluate_fusion(fusion, args[:-1], args[-1])
                     ),
@@ -55,7 +57,9 @@ def declare(label: str, fusion: Fusion, are_tensors: Sequence[bool], kernel: str
 
 def _plan(name: str, fusion: Fusion, target: Target, *args: Any) -> Plan | Decline:
     frame = tuple(args[-1])
-    problem = Problem(name, frame, fusion.outer_axes, fusion.rank)
+    problem: Any = Problem(name, frame, fusion.outer_axes, fusion.rank)
+    if fusion.group_axes:
+        problem = _groups.FusedProblem(name, frame)
 
     def site(port: Port, x: Geometry, address: Any) -> Site:
         strides = [0] * fusion.rank
@@ -66,7 +70,7 @@ def _plan(name: str, fusion: Fusion, target: Target, *args: Any) -> Plan | Decli
         offset = number and number * x.shape[dim] // parts * x.strides[dim]
         address += offset * x.dtype.itemsize
         found = problem.site("a tensor", address, x.dtype, x.start + offset, tuple(strides))
-        return found if fusion.runs_along_row(port) else found._replace(step=1)
+        return found if fusion.group_axes or fusion.runs_along_row(port) else found._replace(step=1)
 
     inputs: list[Any] = []
     for port, dtype in zip(fusion.inputs, fusion.dtypes, strict=True):

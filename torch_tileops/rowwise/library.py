@@ -4,13 +4,14 @@ The planners trace them, and declined calls of the private ops run them. Each gi
 by name, of which a call stores those that it needs. A value of a row has a last dimension of 1.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..expr.composites import NOT_A_CLASS, affine, standardised
-from ..expr.intrinsics import LAST, columns, primitive, share, sum_exp, take, wide
+from ..expr.intrinsics import LAST, columns, in_groups, primitive, share, sum_exp, take, wide
 
 Results = dict[str, Tensor]
 Optional = Tensor | None
@@ -77,16 +78,29 @@ def norm_backward(
     weight: Optional = None,
     weight_offset: Number = None,
     dsum: Optional = None,
+    dims: Sequence[int] = LAST,
 ) -> Results:
     """Of `layer_norm` if the rows have a mean. "dweight" and "dbias" are summed over the rows."""
     dy, normalised = wide(dy), (wide(x) if mean is None else wide(x) - mean) * rstd
     grad = affine(dy, _offset(weight, weight_offset), None)
-    slope = _sum(grad * normalised) * share(x)
+    slope = (grad * normalised).sum(dims, keepdim=True) * share(x, dims)
     if mean is not None:
-        grad = grad - _sum(grad) * share(x)
+        grad = grad - grad.sum(dims, keepdim=True) * share(x, dims)
     dx = torch.addcmul(grad, normalised, -slope)
     dx = dx * rstd if dsum is None else torch.addcmul(wide(dsum), dx, rstd)
     return {"dx": dx, "dweight": dy * normalised, "dbias": dy}
+
+
+def group_norm(x: Tensor, eps: Number, weight: Optional = None, bias: Optional = None) -> Results:
+    """Of samples, groups, a group's channels and pixels."""
+    y, mean, rstd = standardised(in_groups(wide(x)), (2, 3), eps)
+    return {"y": affine(y, weight, bias), "mean": mean, "rstd": rstd}
+
+
+def group_norm_backward(
+    dy: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Optional = None
+) -> Results:
+    return norm_backward(in_groups(dy), x, wide(rstd), wide(mean), weight, dims=(2, 3))
 
 
 def _tanh(x: Tensor, softcap: Number) -> Tensor:

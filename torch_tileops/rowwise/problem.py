@@ -25,6 +25,8 @@ ARGUMENTS = {"x": "input", "y": "output", "dy": "grad_output", "dsum": "grad_sum
 
 ELEMENTS, COLUMNS, ROWS, ONE = "elements", "columns", "rows", "one"
 """What an operand has a value for."""
+IMAGES, CHANNELS, GROUPS = "images", "channels", "groups"
+"""The same in a group norm."""
 
 
 class Site(NamedTuple):

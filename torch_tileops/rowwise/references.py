@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..runtime.compat import is_batched
 from ..runtime.operands import check_out_dtype, widened
 
 DType = torch.dtype | None
@@ -56,6 +57,22 @@ def layer_norm(x: Tensor, shape: Shape, *options: Any) -> Tensor:
         return F.layer_norm(x, shape, weight, bias, eps)
     y = F.layer_norm(_wide(x, x), shape, _wide(weight, x), _wide(bias, x), eps)
     return y.to(out_dtype or x.dtype)
+
+
+def group_norm(x: Tensor, groups: int, *options: Any) -> Tensor:
+    weight, bias, eps, out_dtype = options
+    if _is_plain(x, out_dtype, weight, bias):
+        return in_layout_of(x, F.group_norm(x, groups, weight, bias, eps))
+    y = F.group_norm(_wide(x, x), groups, _wide(weight, x), _wide(bias, x), eps)
+    return in_layout_of(x, y.to(out_dtype or x.dtype))
+
+
+def in_layout_of(x: Tensor, y: Tensor) -> Tensor:
+    """Channels-last if `x` is, and otherwise contiguous."""
+    if not is_channels_last(x.stride()) or is_batched(y):  # `vmap` knows no other layout.
+        return y.contiguous()
+    layout = torch.channels_last if x.dim() == 4 else torch.channels_last_3d
+    return y.contiguous(memory_format=layout)
 
 
 def cross_entropy(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Tensor:

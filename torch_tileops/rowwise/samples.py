@@ -32,6 +32,7 @@ def calls(make: Make, dtype: torch.dtype) -> Calls:
             yield from _in_any_layout(make, given, x)
         yield from _norm_options(make, x)
         yield from _loss_options(make, x)
+    yield from _group_norms(make, dtype)
     for rotary, table_dtype in itertools.product((16, 8, 4, 2), {dtype, float32}):
         q, table = make(2, 4, 8, 128), make(8, rotary, dtype=table_dtype)
         for rope in (_ops.rope, _ops._rope_backward):
@@ -53,6 +54,27 @@ def _in_any_layout(make: Make, x: Tensor, dense: Tensor) -> Calls:
     for reduction in ("none", "mean", "sum"):
         yield partial(functions.cross_entropy, x, target, reduction=reduction)
     yield from _loss_backwards(make, x, x.dtype, None, 0.0, None)
+
+
+def _group_norms(make: Make, dtype: torch.dtype) -> Calls:
+    """With vectors and without, as under autocast too, and as `enable` serves them."""
+    aten = torch.ops.aten
+    for size in (16, 15):
+        x, own, saved = make(2, size, size), make(size), make(2, 1)
+        yield partial(aten.native_group_norm, x, own, own, *x.shape, 1, 1e-5)
+        yield partial(
+            aten.native_group_norm_backward, x, x, saved, saved, own, *x.shape, 1, [True] * 3
+        )
+        saved = make(2, 1, dtype=float32)
+        for result, is_last in itertools.product({dtype, float32}, (False, True)):
+            x, dy = (make(2, size, 1, size, dtype=each) for each in (dtype, result))
+            x, dy = (y.transpose(1, 3) if is_last else y for y in (x, dy))
+            own = make(size, dtype=result)
+            for op in (_ops.group_norm, _ops._group_norm_forward):
+                yield partial(op, x, 1, own, own, 1e-5, result)
+            yield partial(
+                _ops._group_norm_backward, dy, x, saved, saved, own, dtype, result, result
+            )
 
 
 def _norm_options(make: Make, x: Tensor) -> Calls:

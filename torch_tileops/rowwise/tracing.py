@@ -10,13 +10,18 @@ from ..expr.fusion import Fusion, Port
 from ..expr.graph import Builder
 from ..expr.recording import Recording
 from ..expr.trace import Tracer, apart
-from .problem import COLUMNS, ELEMENTS, ONE, ROWS
+from .problem import CHANNELS, COLUMNS, ELEMENTS, GROUPS, IMAGES, ONE, ROWS
 
 Kinds = tuple[tuple[str, str, torch.dtype], ...]
 """Each operand's name, what it has a value for, and its dtype."""
 
 LAYOUTS = {ELEMENTS: ((2, 3), (4, 1)), COLUMNS: ((3,), (1,)), ROWS: ((2, 1), (1, 1)), ONE: ((), ())}
 """Two rows with a gap between them, so that they are not taken for one."""
+LAYOUTS |= {
+    IMAGES: ((2, 3, 4, 5), (60, 20, 5, 1)),
+    CHANNELS: ((3, 4, 1), (4, 1, 1)),
+    GROUPS: ((2, 3, 1, 1), (3, 1, 1, 1)),
+}
 
 
 @functools.cache
@@ -51,5 +56,7 @@ def fusion_of(
         term = values[value]
         if extent == COLUMNS:
             term, ports[i] = builder.apply("total", term), Port(i, ((1,),))
+        elif extent == CHANNELS:
+            term, ports[i] = builder.apply("sum_to", term, detail="gd"), Port(i, ((1, 2),))
         stored.append(term if term.node.op == "saturate" else term.to(dtype))
     return fusion._replace(expression=builder.finish(stored, given), outputs=tuple(ports))

@@ -160,6 +160,10 @@ def float32_bits(value: float) -> int:
     return int(struct.unpack("i", struct.pack("f", value))[0])
 
 
+def float64_bits(value: float) -> int:
+    return int(struct.unpack("q", struct.pack("d", value))[0])
+
+
 def ceil_div(numerator: int, denominator: int) -> int:
     return -(-numerator // denominator)
 
