@@ -5,7 +5,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +24,8 @@ CALLS, ROUNDS = 300, 15
 SERVED_US, DECLINED_US, FURTHER_LAUNCH_US = 2, 5, 3
 """What a call may cost beyond eager's."""
 NEW_SHAPE_US = 150
+TRAINING = 1.15
+"""The ratio to eager that a forward and its backward may cost."""
 
 Call = Callable[[], object]
 Setting = Callable[[], AbstractContextManager[object]]
@@ -81,6 +85,34 @@ def calls() -> dict[str, tuple[Call, Call]]:
     }
 
 
+def training_calls() -> dict[str, tuple[Call, Call]]:
+    """Forward and backward: ours, and eager's."""
+    x, y = (torch.randn(8, 1024, device="cuda") for _ in range(2))
+    x, y, row = (each.requires_grad_() for each in (x, y, x[0].clone()))
+    target = torch.zeros(8, dtype=torch.int64, device="cuda")
+
+    def step(function: Callable[..., Tensor], *args: Tensor) -> Call:
+        seed = torch.ones_like(function(*args))
+        return lambda: torch.autograd.grad(function(*args), args, seed)
+
+    def norm(module: Any) -> Callable[..., Tensor]:
+        return lambda x, row: module.rms_norm(x, [1024], row)
+
+    def loss(module: Any) -> Callable[..., Tensor]:
+        return lambda x: module.cross_entropy(x, target)
+
+    pairs: dict[str, tuple[Any, ...]] = {
+        "silu": (tileops.silu, F.silu, x),
+        "mul": (tileops.mul, torch.mul, x, y),
+        "six fused ops, against mul": (six_ops, torch.mul, x, y),
+        "softmax": (partial(tileops.softmax, dim=1), partial(torch.softmax, dim=1), x),
+        "rms_norm": (norm(tileops), norm(F), x, row),
+        "a fused norm, against rms_norm": (scaled_norm, norm(F), x, row),
+        "cross_entropy": (loss(tileops), loss(F), x),
+    }
+    return {name: (step(a, *args), step(b, *args)) for name, (a, b, *args) in pairs.items()}
+
+
 def plain_calls() -> dict[str, Call]:
     """What `enable` serves, and what it passes on."""
     x = torch.randn(8, 1024, device="cuda")
@@ -136,6 +168,9 @@ def _row(name: str, ours: float, eager: float) -> Row:
 def measure() -> Iterator[Row]:
     for name, pair in calls().items():
         yield _row(name, *host_us(*[(call, nullcontext) for call in pair]))
+    for name, pair in training_calls().items():
+        ours, eager = host_us(*[(call, nullcontext) for call in pair])
+        yield {"case": f"fwd+bwd: {name}", "ours": ours, "eager": eager, "target": TRAINING * eager}
     for name, case in new_shapes().items():
         yield {"case": f"new shape: {name}", "ours": new_shape_us(*case), "target": NEW_SHAPE_US}
     # Measured before any kernel of ATen's has been overridden.
@@ -148,10 +183,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
     parser.add_argument("--json", type=Path, help="also write the results here")
     options = parser.parse_args()
-    print(f"{'microseconds':<32}    ours  target")
+    print(f"{'microseconds':<40}    ours  target")
     rows = []
     for row in measure():
-        print(f"{row['case']:<32}{row['ours']:>8.1f}{row['target']:>8.1f}", flush=True)
+        print(f"{row['case']:<40}{row['ours']:>8.1f}{row['target']:>8.1f}", flush=True)
         rows.append(row)
     if options.json:
         results.write(options.json, rows)

@@ -5,6 +5,7 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/ivalue.h>
 
+#include <atomic>
 #include <bit>
 #include <string_view>
 
@@ -12,6 +13,8 @@ namespace tileops {
 
 // The tensors, generators and run-time scalars among the arguments, in order. A plan refers to them by position.
 using Slots = c10::SmallVector<const c10::IValue*, 12>;
+
+inline std::atomic<int64_t> mode = 0;  // The process's, as runtime/modes.py numbers it.
 
 class Key {
  public:

@@ -1,11 +1,13 @@
 // Lays plan replay and an autograd gate over ops that are declared in Python. It knows no op.
+#define AT_PER_OPERATOR_HEADERS  // Or some of PyTorch's headers declare every op, which is slow to compile.
+
 #include <ATen/MemoryOverlap.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <torch/library.h>
 
 #include <map>
 
-#include "replay.h"
+#include "gradients.h"
 
 namespace tileops {
 namespace {
@@ -13,7 +15,6 @@ namespace {
 using PythonKernel = c10::SafeKernelFunction;
 
 const Driver* driver = nullptr;
-std::atomic<int64_t> mode = 0;
 
 // Ops may be defined in any thread, at any time. An entry never moves.
 template <class State>
@@ -140,14 +141,18 @@ class Override final : public c10::OperatorKernel {
   bool bumps_versions_;
 };
 
-// Skips the Python autograd kernel for calls that have no use for it.
+// Skips the Python autograd kernel for calls that have no use for it, or whose scripts are known.
 class Gate final : public c10::OperatorKernel {
  public:
-  explicit Gate(PythonKernel autograd) : autograd_(std::move(autograd)) {}
+  Gate(PythonKernel autograd, std::unique_ptr<Gradients> gradients)
+      : autograd_(std::move(autograd)), gradients_(std::move(gradients)) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
     auto args = arguments(op, *stack);
-    if (std::any_of(args.begin(), args.end(), needs_python)) return autograd_.callBoxed(op, keys, stack);
+    if (std::any_of(args.begin(), args.end(), needs_python)) {
+      if (!gradients_ || !gradients_->run(args, stack)) autograd_.callBoxed(op, keys, stack);
+      return;
+    }
     at::AutoDispatchBelowADInplaceOrView below;
     op.redispatchBoxed(keys & c10::after_ADInplaceOrView_keyset, stack);
   }
@@ -162,6 +167,7 @@ class Gate final : public c10::OperatorKernel {
   }
 
   PythonKernel autograd_;
+  std::unique_ptr<Gradients> gradients_;  // Null unless the op's gradient is pure.
 };
 
 // Lasts as long as the process. No other thread may be dispatching the op.
@@ -172,13 +178,15 @@ void install(const std::string& space, const std::string& name, c10::DispatchKey
 }
 
 // Registers at the backend's own keys, which outrank the alias keys that hold the Python kernels.
-void bind(std::string name, std::optional<std::string> aten, std::string backend, int64_t run_time) {
+void bind(std::string name, std::optional<std::string> aten, std::string backend, int64_t run_time, bool is_pure) {
   auto op = find_op("tileops::" + name);
   auto key = c10::parseDispatchKey(backend), autograd_key = c10::parseDispatchKey("Autograd" + backend);
   auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::" + name), key, run_time);
   auto serve = std::make_unique<Serve>(std::move(replay), op.getComputedKernelForDispatchKey(key),
                                        aten ? std::optional(find_op("aten::" + *aten)) : std::nullopt);
-  auto gate = std::make_unique<Gate>(op.getComputedKernelForDispatchKey(autograd_key));
+  auto python = [&](const std::string& name) { return PythonOp(find_op("_tileops_plan::" + name), key); };
+  auto gradients = is_pure ? std::make_unique<Gradients>(python("forward_" + name), python("backward")) : nullptr;
+  auto gate = std::make_unique<Gate>(op.getComputedKernelForDispatchKey(autograd_key), std::move(gradients));
   install("tileops", name, key, std::move(serve));
   install("tileops", name, autograd_key, std::move(gate));
 }
@@ -237,6 +245,7 @@ TORCH_LIBRARY(_tileops, m) {
   m.def("run", &run);
   m.def("counters", [](std::string name) { return reinterpret_cast<int64_t>(&state_of<Counters>(name)); });
   m.def("counts", &counts);
+  m.def("released", &Released::take);
 }
 
 }  // namespace tileops

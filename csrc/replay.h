@@ -3,7 +3,8 @@
 
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "plan_cache.h"
+#include "cache.h"
+#include "plan.h"
 
 namespace tileops {
 
@@ -71,7 +72,7 @@ class Replay {
   c10::OperatorHandle plan_op_;
   c10::SafeKernelFunction planner_;
   uint64_t run_time_;
-  PlanCache plans_;
+  Cache<std::shared_ptr<const Plan>> plans_;
 };
 
 }  // namespace tileops

@@ -96,7 +96,7 @@ define(
         ROUTES,
         aten="clone",
         decomposition=lambda x, memory_format: torch.clone(x, memory_format=memory_format),
-        gradient=Gradient(_save_nothing, lambda ctx, grad: (grad,)),
+        gradient=Gradient(_save_nothing, lambda ctx, grad: (grad,), is_pure=True),
     )
 )
 define(
@@ -106,7 +106,7 @@ define(
         ROUTES,
         reference=_cast_reference,
         decomposition=_cast_reference,
-        gradient=Gradient(_save_dtype, _cast_back),
+        gradient=Gradient(_save_dtype, _cast_back, is_pure=True),
     )
 )
 define(

@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 def gradient_of(name: str, call: Callable[..., Call]) -> Gradient:
     save, backward = functools.partial(_save, call), functools.partial(_backward, name)
-    return Gradient(save, backward, applies=_has_real_scalars)
+    return Gradient(save, backward, applies=_has_real_scalars, is_pure=True)
 
 
 def _has_real_scalars(*args: Any) -> bool:

@@ -187,6 +187,6 @@ define(
         partial(_plan, False),
         ("heads",),
         reference=partial(_eager, False),
-        gradient=Gradient(_save, _backward),
+        gradient=Gradient(_save, _backward, is_pure=True),
     )
 )

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from ..runtime.op import Gradient
 
 Dims = Sequence[int] | int | None
+
+_pure = partial(Gradient, is_pure=True)
 
 
 def _note(ctx: Any, x: Tensor, dim: Dims, *saved: Tensor) -> None:
@@ -45,11 +48,11 @@ def real_part(grad: Tensor) -> Tensor:
     return grad.real if grad.is_complex() else grad
 
 
-SUM = Gradient(_save_shape, lambda ctx, grad: (_kept(ctx, real_part(grad)).expand(ctx.shape),))
-MEAN = Gradient(
+SUM = _pure(_save_shape, lambda ctx, grad: (_kept(ctx, real_part(grad)).expand(ctx.shape),))
+MEAN = _pure(
     _save_shape, lambda ctx, grad: (_kept(ctx, real_part(grad)).expand(ctx.shape) / _count(ctx),)
 )
-NANSUM = Gradient(
+NANSUM = _pure(
     _save_input, lambda ctx, grad: (_kept(ctx, real_part(grad)) * ~ctx.saved_tensors[0].isnan(),)
 )
 
@@ -79,8 +82,8 @@ def _save_extrema(ctx: Any, *args: Any) -> None:
     _save_all(ctx, *args)
 
 
-EXTREMA = Gradient(_save_extrema, _extrema_backward)
-OVERALL_EXTREMUM = Gradient(_save_all, _overall_backward)
+EXTREMA = _pure(_save_extrema, _extrema_backward)
+OVERALL_EXTREMUM = _pure(_save_all, _overall_backward)
 
 
 def _save_indices(ctx: Any, results: tuple[Tensor, ...], x: Tensor, dim: int, _: bool) -> None:
@@ -94,7 +97,7 @@ def _indexed_backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor]:
     return (grad.new_zeros(ctx.shape).scatter(ctx.dims[0], indices, _kept(ctx, grad)),)
 
 
-INDEXED_EXTREMUM = Gradient(_save_indices, _indexed_backward)
+INDEXED_EXTREMUM = _pure(_save_indices, _indexed_backward)
 
 
 def moments(root: bool) -> Gradient:
@@ -122,7 +125,7 @@ def moments(root: bool) -> Gradient:
             terms.append(_kept(ctx, mean_grad).expand(ctx.shape) / _count(ctx))
         return (_sum_of(terms),)
 
-    return Gradient(save, backward)
+    return _pure(save, backward)
 
 
 def _sum_of(terms: list[Tensor]) -> Tensor | None:
@@ -134,7 +137,7 @@ def _logsumexp_backward(ctx: Any, grad: Tensor) -> tuple[Tensor]:
     return (_kept(ctx, grad) * (x - _kept(ctx, result)).exp(),)
 
 
-LOGSUMEXP = Gradient(_save_all, _logsumexp_backward)
+LOGSUMEXP = _pure(_save_all, _logsumexp_backward)
 
 
 def _through_eager(eager: Callable[[Tensor], Tensor], x: Tensor, grad: Tensor) -> tuple[Tensor]:

@@ -257,7 +257,7 @@ define(
         f"cross_entropy({_ARGUMENTS}) -> Tensor",
         partial(plan_forward, 1),
         reference=references.cross_entropy,
-        gradient=Gradient(_save, _backward, forward.call, _applies),
+        gradient=Gradient(_save, _backward, forward.call, _applies, is_pure=True),
         autocast=float32_under_autocast,
     )
 )

@@ -104,7 +104,7 @@ class _Derived:
 
     def __init__(self, label: str, fusion: Fusion, are_tensors: Sequence[bool]) -> None:
         self.label, self.fusion, self.are_tensors = label, fusion, are_tensors
-        self.gradient = Gradient(self.save, self.backward, self.forward)
+        self.gradient = Gradient(self.save, self.backward, self.forward, is_pure=True)
         self.for_wanted = functools.cache(self._for_wanted)
         self.for_seeds = functools.cache(self._for_seeds)
 

@@ -203,7 +203,7 @@ def _declare(
         partial(planner, False),
         ROUTES,
         reference=getattr(references, name),
-        gradient=gradient._replace(forward=forward.call, applies=_all_served),
+        gradient=gradient._replace(forward=forward.call, applies=_all_served, is_pure=True),
         run_time=("eps",),
         autocast=under_autocast,
     )

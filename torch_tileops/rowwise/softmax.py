@@ -86,7 +86,7 @@ for name in ("softmax", "log_softmax"):
             partial(plan_forward, name),
             ROUTES,
             aten=f"{name}.int",
-            gradient=Gradient(_save, partial(_backward, name, backward)),
+            gradient=Gradient(_save, partial(_backward, name, backward), is_pure=True),
             autocast=float32_under_autocast,
         )
     )

@@ -1,4 +1,4 @@
-"""An op's kernel at the Autograd key. The launcher's gate skips it for calls without gradients."""
+"""An op's kernel at the Autograd key. The launcher's gate skips it for most calls."""
 
 import functools
 from collections.abc import Callable
@@ -49,25 +49,34 @@ def _needs_eager_formulas(tensor: torch.Tensor) -> bool:
     )
 
 
+def forward(op: Op, ctx: Any, *args: Any) -> tuple[Any, ...]:
+    """The op's results. `ctx` gets what its backward needs."""
+    assert op.gradient is not None
+    with below_autograd():
+        results = (op.gradient.forward or op.call)(*args)
+    if not isinstance(results, tuple):
+        results = (results,)
+    # Eager's result may be a view of a temporary, which autograd would not let anyone write to.
+    results = tuple([y.detach() if y is not None and is_view(y) else y for y in results])
+    op.gradient.save(ctx, results, *args)
+    return results[: len(op.formal_schema.returns)]
+
+
+def backward(op: Op, ctx: Any, *grads: Any) -> tuple[torch.Tensor | None, ...]:
+    """A gradient, or None, for every argument."""
+    assert op.gradient is not None
+    leading = op.gradient.backward(ctx, *grads)
+    return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
+
+
 @functools.cache
 def _function_for(op: Op) -> Any:
-    gradient = op.gradient
-    assert gradient is not None
+    def as_returned(ctx: Any, *args: Any) -> Any:
+        results = forward(op, ctx, *args)
+        return results[0] if len(results) == 1 else results
 
-    def forward(ctx: Any, *args: Any) -> Any:
-        with below_autograd():
-            results = (gradient.forward or op.call)(*args)
-        if not isinstance(results, tuple):
-            results = (results,)
-        # Eager's result may be a view of a temporary, which autograd would not let anyone write to.
-        results = tuple([y.detach() if y is not None and is_view(y) else y for y in results])
-        gradient.save(ctx, results, *args)
-        count = len(op.formal_schema.returns)
-        return results[0] if count == 1 else results[:count]
-
-    def backward(ctx: Any, *grads: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
-        leading = gradient.backward(ctx, *grads)
-        return (*leading, *[None] * (len(ctx.needs_input_grad) - len(leading)))
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    methods = {
+        "forward": staticmethod(as_returned),
+        "backward": staticmethod(lambda ctx, *grads: backward(op, ctx, *grads)),
+    }
     return type(f"Tileops{op.name.title().replace('_', '')}", (torch.autograd.Function,), methods)

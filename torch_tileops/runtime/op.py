@@ -21,6 +21,10 @@ class Gradient(NamedTuple):
     """Runs in the op's place, to return statistics for `save` after the op's own results."""
     applies: Callable[..., bool] | None = None
     """False for the arguments of a call that is declined and left to eager's own autograd."""
+    is_pure: bool = False
+    """These functions only call ops, and choose them by the arguments' geometry and numbers. They
+    keep tensors by `save_for_backward` alone, and `backward` leaves `ctx` as it is. The launcher
+    then notes the ops once for each geometry, and repeats them without Python."""
 
 
 @dataclass(frozen=True, eq=False)

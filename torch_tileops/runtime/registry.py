@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from . import autograd, compat, counters, dispatch, launcher, modes, subclasses
+from . import autograd, compat, counters, dispatch, launcher, modes, scripts, subclasses
 from .op import Op, Override
 
 OPS: dict[str, Op] = {}
@@ -25,6 +25,8 @@ TRANSFORMS = ("FuncTorchDynamicLayerFrontMode", "Batched")
 
 _library = torch.library.Library("tileops", "DEF")
 _planners = torch.library.Library("_tileops_plan", "DEF")
+_planners.define(scripts.BACKWARD_SCHEMA)
+_planners.impl("backward", compat.hidden_from_dynamo(scripts.backward), "CompositeExplicitAutograd")
 
 launcher.start()
 
@@ -60,7 +62,10 @@ def bind(op: Op) -> None:
     if op.steps:
         return
     run_time = _offer_planner(op, "")
-    torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, run_time)
+    is_pure = bool(op.gradient and op.gradient.is_pure)
+    if is_pure:
+        _offer(op, "forward_", scripts.FORWARD_RETURNS, functools.partial(scripts.forward, op))
+    torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, run_time, is_pure)
 
 
 def override(op: Override) -> None:
@@ -74,11 +79,15 @@ def override(op: Override) -> None:
 
 def _offer_planner(op: Op, prefix: str) -> int:
     """Let the launcher call the planner. Returns a bit for each run-time argument."""
-    signature = re.sub(r"\(\w!\)", "", op.schema.rpartition("->")[0])
-    _planners.define(f"{prefix}{signature}-> int[]")
-    planner = op.by_position(lambda *args: dispatch.words_for(op, args))
-    _planners.impl(prefix + op.overload_name, planner, "CompositeExplicitAutograd")
+    _offer(op, prefix, "int[]", lambda *args: dispatch.words_for(op, args))
     return sum(flag << position for position, flag in enumerate(op.is_run_time))
+
+
+def _offer(op: Op, prefix: str, returns: str, function: Callable[..., Any]) -> None:
+    """Let the launcher call a function of the op's arguments."""
+    signature = re.sub(r"\(\w!\)", "", op.schema.rpartition("->")[0])
+    _planners.define(f"{prefix}{signature}-> {returns}")
+    _planners.impl(prefix + op.overload_name, op.by_position(function), "CompositeExplicitAutograd")
 
 
 def _fake(op: Op, *args: Any) -> Any:

@@ -98,7 +98,7 @@ define(
         problem.forward,
         ROUTES,
         reference=references.group_norm,
-        gradient=Gradient(_save, _backward, _forward, _applies),
+        gradient=Gradient(_save, _backward, _forward, _applies, is_pure=True),
         run_time=("eps",),
         autocast=float32_under_autocast,
     )
