@@ -71,6 +71,8 @@ class Case:
     """By default, those of a plain product or of a memory-bound op."""
     comparable: Function | None = None
     """Where right results may differ: `comparable(result, *inputs)` is checked in their place."""
+    layout: torch.memory_format = torch.preserve_format
+    """Of the gradients that come in. By default they have those of eager's results."""
 
     def floor(self, bytes_moved: int, card: Ceilings = H100) -> float:
         return LAUNCH_US + max(bytes_moved / card.bytes_per_us, self.flops / card.flops_per_us)

@@ -54,7 +54,8 @@ def with_backward(function: Function, case: Case, inputs: Sequence[torch.Tensor]
     generator = torch.Generator(inputs[0].device).manual_seed(0)
     with torch.no_grad():
         results = tree_leaves(case.eager(*inputs))
-    grads = [torch.empty_like(y).normal_(generator=generator) for y in results]
+    grads = [torch.empty_like(y, memory_format=case.layout) for y in results]
+    grads = [grad.normal_(generator=generator) for grad in grads]
 
     def forward_and_backward(*args: torch.Tensor) -> Any:
         args = tuple(x.detach().requires_grad_(x.requires_grad) for x in args)

@@ -43,6 +43,7 @@ def group_norm(
         bytes_moved=5 * math.prod(shape) * dtype.itemsize if backward else None,
         recipe=Recipe(partial(group_norm, form, is_last=is_last), shape, dtype),
         margins=Margins(1.03, 1.5, 3.5),
+        layout=layout,
     )
 
 

@@ -90,12 +90,12 @@ def test_include_exclude_nesting_and_disable(gpu):
     with launching("sum"), tileops.enable(include=["sum"]):
         calls()
     with tileops.enable(exclude=["reductions", "contiguous"]):
-        with launching("sum", "copy", "softmax"), tileops.enable():
+        with launching("sum", "copy_", "softmax"), tileops.enable():
             calls()
         with launching("softmax"):
             calls()
     tileops.enable()
-    with launching("sum", "copy", "softmax"):
+    with launching("sum", "copy_", "softmax"):
         calls()
     tileops.disable()
     with launching():
@@ -117,7 +117,7 @@ def test_what_aten_sorts_out_itself_is_left_to_it(gpu):
 
 def test_a_copy_returns_its_destination_and_bumps_its_version_once(gpu):
     x, y = torch.empty(64, 64, device=gpu), torch.randn(64, 64, device=gpu)
-    with launching("copy"), tileops.enable():
+    with launching("copy_"), tileops.enable():
         assert x.copy_(y.t()) is x and x._version == 1
     assert torch.equal(x, y.t())
 

@@ -149,7 +149,7 @@ def test_pytorchs_own_foreach_samples_agree(name, gpu):
     before = tileops.stats()[counter].launches
     for noncontiguous in (False, True):
         for sample in info.sample_inputs(gpu, torch.float32, noncontiguous=noncontiguous):
-            options = {key: x for key, x in sample.kwargs.items() if key != "disable_fastpath"}
+            options = {key: x for key, x in sample.kwargs.items() if key == "ord"}  # Not float64.
 
             def outcome(sample=sample, options=options):
                 tensors = [

@@ -1,5 +1,7 @@
 """`group_norm`: called directly, inside `fuse`, and under `enable`."""
 
+import math
+import random
 from functools import partial
 
 import pytest
@@ -12,6 +14,9 @@ from support.accuracy import check_accuracy
 from support.fused import check_fused, evaluating, with_gradients
 from support.ptx import instructions, ptx_of
 from support.serving import serving
+from torch_tileops.rowwise.groups.params import THREADS
+from torch_tileops.rowwise.groups.tiling import Planes
+from torch_tileops.runtime.geometry import TYPICAL_GPUS
 
 BF16 = torch.bfloat16
 SHAPES = [
@@ -20,6 +25,8 @@ SHAPES = [
     ((1, 12, 130, 130), 1),
     ((70, 64, 2, 2), 32),
     ((2, 64, 5, 6, 4), 64),
+    ((9, 640, 32, 32), 32),
+    ((2, 200, 8, 8), 20),
 ]
 each_layout = pytest.mark.parametrize("is_last", [False, True], ids=["contiguous", "last"])
 
@@ -53,7 +60,9 @@ def graphs(request):
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 @pytest.mark.parametrize(("shape", "groups"), SHAPES, ids=str)
 def test_values_and_gradients_are_accurate(shape, groups, dtype, is_last, gpu):
-    check(groups, *operands(shape, gpu, dtype, is_last))
+    for route in (None, "split"):
+        with tileops.mode("force", route=route):
+            check(groups, *operands(shape, gpu, dtype, is_last))
 
 
 @each_layout
@@ -80,8 +89,9 @@ def test_under_enable_the_strides_are_eagers(is_last, gpu):
 
 
 @each_layout
-def test_the_variance_does_not_cancel(is_last, gpu):
-    x = image((2, 16, 64, 64), gpu, torch.float32, is_last).detach()
+@pytest.mark.parametrize("size", [64, 512])
+def test_the_variance_does_not_cancel(size, is_last, gpu):
+    x = image((2, 16, size, size), gpu, torch.float32, is_last).detach()
     check(4, (x + 1e4).requires_grad_())
     x[:, ::4, 0, 0] = 300
     check(4, x.requires_grad_())
@@ -131,8 +141,10 @@ def test_a_fused_function_takes_steps_before_and_after_the_norm(shape, is_last, 
     (samples, channels, *pixels), dtype = shape, torch.float32
     others = (samples, channels), (samples, 2 * channels), (samples, 1, *pixels)
     args = *operands(shape, graphs, dtype, is_last), *[image(s, graphs, dtype) for s in others]
-    assert tileops.explain(tileops.fuse(block), *args, arch="sm_90").route in ("planes", "pixels")
+    assert tileops.explain(tileops.fuse(block), *args, arch="sm_90").route == "cluster"
     check_fused(block, *args, slack=8)
+    with tileops.mode("force" if KERNEL_DEVICE else "auto", route="split"):
+        check_fused(block, *args, slack=8)
     assert tileops.fuse(block)(*args).stride() == block(*args).stride()
 
 
@@ -144,7 +156,7 @@ def test_pytorchs_module_fuses_with_an_in_place_activation(affine, graphs):
     def function(x):
         return F.silu(norm(x), inplace=True)
 
-    assert tileops.explain(tileops.fuse(function), x, arch="sm_90").route == "planes"
+    assert tileops.explain(tileops.fuse(function), x, arch="sm_90").route == "cluster"
     ours, eager = (with_gradients(f, x) for f in (tileops.fuse(function), function))
     torch.testing.assert_close(ours, eager, rtol=0.02, atol=0.03)
     assert ours[0].stride() == eager[0].stride()
@@ -177,8 +189,30 @@ def test_other_reductions_beside_it_run_as_plain_pytorch(function, words):
 
 def test_silu_adds_no_launch_and_both_layouts_read_vectors():
     weight, fused = meta(64), tileops.fuse(lambda x, w: F.silu(tileops.group_norm(x, 32, w, w)))
-    for x, route in ((meta(2, 64, 8, 8), "planes"), (meta(2, 8, 8, 64).movedim(3, 1), "pixels")):
-        plans = [tileops.explain(fused, x, weight, arch="sm_90")]
-        plans.append(tileops.explain("group_norm", x, 32, weight, weight, arch="sm_90"))
-        assert [(plan.route, str(plan).count("threads")) for plan in plans] == [(route, 3)] * 2
-        assert "st.global.v4" in instructions(ptx_of(fused, x, weight), "st.global")
+    for size, route, launches in ((8, "cluster", 1), (512, "split", 3)):
+        for x in (meta(2, 64, size, size), meta(2, size, size, 64).movedim(3, 1)):
+            plans = [tileops.explain(fused, x, weight, arch="sm_90")]
+            plans.append(tileops.explain("group_norm", x, 32, weight, weight, arch="sm_90"))
+            assert {(plan.route, str(plan).count("threads")) for plan in plans} == {
+                (route, launches)
+            }
+    assert "v4" in instructions(ptx_of(fused, x, weight), "st.global")
+
+
+@pytest.mark.parametrize("arch", [80, 90])
+def test_a_cluster_holds_whole_groups_and_every_pixel(arch):
+    draw, gpu = random.Random(0), TYPICAL_GPUS[arch]
+    for _ in range(2000):
+        groups, depth, pixels = (int(2 ** draw.uniform(0, bits)) for bits in (6, 7, 14))
+        is_last = draw.random() < 0.5
+        vector = math.gcd(8, groups * depth if is_last else pixels)
+        planes = Planes(draw.randint(1, 9), groups, depth, pixels, is_last, vector, 2)
+        if tiling := planes.in_clusters(gpu, 4, 2, True):
+            width = tiling.lanes * vector if is_last else THREADS // tiling.lanes
+            blocks = tiling.cluster // tiling.splits
+            assert tiling.cluster <= gpu.max_cluster and tiling.blocks % blocks == 0
+            assert blocks * width % depth == 0 or blocks == tiling.blocks
+            assert (
+                tiling.blocks * width >= groups * depth
+                and (tiling.splits - 1) * tiling.step < pixels
+            )

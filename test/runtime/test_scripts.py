@@ -37,7 +37,8 @@ def test_every_script_gives_what_python_does_on_other_tensors(recorded):
         def step(entry, seed):
             torch.manual_seed(seed)
             args, kwargs = entry.example(maker("cpu", torch.float32, low=0.5, high=2))
-            inputs = [x.requires_grad_() for x in args if torch.is_tensor(x) and x.is_floating_point()]
+            floats = [x for x in args if torch.is_tensor(x) and x.is_floating_point()]
+            inputs = [x.requires_grad_() for x in floats]
             results = [y for y in as_tuple(entry.ours(*args, **kwargs)) if y.requires_grad]
             grads = torch.autograd.grad(results, inputs, [torch.rand_like(y) for y in results])
             return results, grads
@@ -72,7 +73,8 @@ def test_a_script_holds_only_for_calls_like_its_own(recorded):
 
         def check(function, **options):
             for _ in range(2):
-                ours, eager = (grad(function(m), (a, b), allow_unused=True, **options) for m in (tileops, torch))
+                results = function(tileops), function(torch)
+                ours, eager = (grad(y, (a, b), allow_unused=True, **options) for y in results)
                 torch.testing.assert_close(ours, eager)
 
         with tileops.mode("eager"):

@@ -32,7 +32,7 @@ CHOICES: dict[str, set[str]] = collections.defaultdict(set)
 """The overloads behind each name that `enable` takes."""
 
 MIXED = Decline("the operands' dtypes differ, so ATen's own kernel decides what to do")
-NOT_IMAGES = Decline("the tensors are not contiguous, of one dtype and of the sizes that are given")
+NOT_IMAGES = Decline("the tensors are not contiguous, of one dtype and of more than one pixel")
 
 _elementwise = Deferred("torch_tileops.elementwise", "aten")
 _groups = Deferred("torch_tileops.rowwise.groups", "problem")
@@ -162,8 +162,8 @@ def _norm_backward(
 
 
 def _as_images(x: Geometry, sizes: Sequence[int]) -> Geometry | None:
-    """ATen's group norm takes contiguous tensors, and is told their samples, channels and pixels."""
-    fits = x.shape[:2] == tuple(sizes[:2]) and math.prod(x.shape[2:]) == sizes[2]
+    """ATen's group norm takes contiguous tensors, with their samples, channels and pixels."""
+    fits = x.shape[:2] == tuple(sizes[:2]) and math.prod(x.shape[2:]) == sizes[2] > 1
     is_dense = [dim.strides for dim in coalesce(x.shape, [x.strides])] == [(1,)]
     return x._replace(strides=contiguous_strides(x.shape)) if fits and is_dense else None
 

@@ -40,7 +40,10 @@ def adam(
     if decoupled:
         p = torch.where(weight_decay == 0, p, torch.addcmul(p, p, -(lr * weight_decay).float()))
     else:
-        g = torch.where(weight_decay == 0, g, torch.addcmul(g, p, weight_decay.float()))
+        # In two parts. Where the decay cancels the gradient, only its rounding would be left.
+        rest = (weight_decay - weight_decay.float().double()).float()
+        decayed = torch.addcmul(torch.addcmul(g, p, weight_decay.float()), p, rest)
+        g = torch.where(weight_decay == 0, g, decayed)
 
     rate1, rate2 = (1 - beta1).float(), (1 - beta2).float()
     new["exp_avg"] = mean = torch.lerp(wide(exp_avg), g, rate1)

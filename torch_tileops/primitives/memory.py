@@ -18,16 +18,23 @@ Words = list[Value]
 WIDTHS = {"global": (8, 16, 32, 64, 128, 256), "shared": (8, 16, 32, 64, 128)}
 
 
-def load_global(pointer: Any, bits: int, predicate: Value | None = None) -> Words:
-    """A false `predicate` reads nothing and gives zeros."""
-    return _load("global", pointer, bits, predicate)
+def load_global(
+    pointer: Any, bits: int, predicate: Value | None = None, *, streams: bool = False
+) -> Words:
+    """A false `predicate` reads nothing and gives zeros. What `streams` leaves the cache first."""
+    return _load("global", pointer, bits, predicate, ".cs" * streams)
 
 
 def store_global(
-    pointer: Any, words: Sequence[Value], bits: int, predicate: Value | None = None
+    pointer: Any,
+    words: Sequence[Value],
+    bits: int,
+    predicate: Value | None = None,
+    *,
+    streams: bool = False,
 ) -> None:
     """A false `predicate` writes nothing. There is no branch around the store."""
-    _store("global", pointer, words, bits, predicate)
+    _store("global", pointer, words, bits, predicate, ".cs" * streams)
 
 
 def load_run(address: Value, size: int, width: int, predicate: Value | None) -> Words:
@@ -54,9 +61,9 @@ def store_shared(
     _store("shared", pointer, words, bits, predicate)
 
 
-def _load(space: str, pointer: Any, bits: int, predicate: Value | None) -> Words:
+def _load(space: str, pointer: Any, bits: int, predicate: Value | None, hint: str = "") -> Words:
     count, suffix, registers = _shape(space, bits)
-    text = f"ld.{space}.{suffix} {registers}, [${count}];"
+    text = f"ld.{space}{hint}.{suffix} {registers}, [${count}];"
     if predicate is None:
         return inline(text, [Uint32] * count, [pointer], pure=False)
     zeros = "".join(f"mov.b32 ${i}, 0; " for i in range(count))
@@ -65,12 +72,17 @@ def _load(space: str, pointer: Any, bits: int, predicate: Value | None) -> Words
 
 
 def _store(
-    space: str, pointer: Any, words: Sequence[Value], bits: int, predicate: Value | None
+    space: str,
+    pointer: Any,
+    words: Sequence[Value],
+    bits: int,
+    predicate: Value | None,
+    hint: str = "",
 ) -> None:
     count, suffix, registers = _shape(space, bits)
     if len(words) != count:
         raise ValueError(f"a store of {bits} bits takes {count} words, but got {len(words)}")
-    text = f"st.{space}.{suffix} [${count}], {registers};"
+    text = f"st.{space}{hint}.{suffix} [${count}], {registers};"
     if predicate is None:
         inline(text, [], [*words, pointer], pure=False)
     else:

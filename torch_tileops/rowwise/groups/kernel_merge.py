@@ -1,5 +1,6 @@
 """Combines, in a fixed order, the partial states of a pass into values of groups or channels."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -44,9 +45,24 @@ def _run(folds: Any, slots: Value, channels: Value, shift: Value, setup: Setup) 
 def _merge(
     merge: Merge, p: MergeParams, slots: Value, channels: Value, shift: Value, by_warp: list[Any]
 ) -> None:
-    trait, lanes, thread = TRAITS[merge.kind](), Int32(1) << shift, cute.arch.thread_idx()[0]
     number = (cute.arch.block_idx()[0] - p.first) * (cute.arch.block_dim()[0] >> shift)
-    number += thread >> shift
+    number += cute.arch.thread_idx()[0] >> shift
+    combine = partial(folding.combine_lanes, by_warp=by_warp)
+    merge_box(merge, p, slots, channels, number, number < p.count, Int32(1) << shift, combine)
+
+
+def merge_box(
+    merge: Merge,
+    p: MergeParams,
+    slots: Value,
+    channels: Value,
+    number: Value,
+    exists: Value,
+    lanes: Value,
+    combine: Callable[..., State],
+) -> None:
+    """So many neighbouring `lanes` make one result. `combine` brings their states to the first."""
+    trait = TRAITS[merge.kind]()
     down, across = divide_unsigned(number, p.across)
     start, size = down * p.lines * channels + across * p.width, p.lines * p.width
 
@@ -65,22 +81,21 @@ def _merge(
         state = trait.combine(state, pairwise(trait.combine, batch))
         return place + VECTORS_IN_FLIGHT * lanes, state
 
-    lane = thread & lanes - 1
-    begun = select(number < p.count, lane, size), trait.identity()
+    lane = cute.arch.thread_idx()[0] & lanes - 1
+    begun = select(exists, lane, size), trait.identity()
     _, state = repeat(lambda carried: carried[0] < size, begun, step)
-    state = folding.combine_lanes(trait, state, lanes, by_warp)
+    state = combine(trait, state, lanes)
     values = (state[1] + state[2], state[3]) if merge.kind == "moments" else state
     for address, dtype, value in zip(p.results, merge.results, values, strict=True):
-        words, is_wanted = pack([value], ELEMENT_TYPES[dtype]), (lane == 0) & (number < p.count)
+        words, is_wanted = pack([value], ELEMENT_TYPES[dtype]), (lane == 0) & exists
         store_global(address + Int64(number) * dtype.itemsize, words, 8 * dtype.itemsize, is_wanted)
 
 
+def param_types(merge: Merge) -> MergeParams:
+    results = tuple([Int64(0) for _ in merge.results])
+    return MergeParams(Int64(0), results, *[Int32(0) for _ in range(6)])
+
+
 def program(merges: tuple[Merge, ...], arch: int) -> Program:
-    folds = [
-        MergeParams(
-            Int64(0), tuple([Int64(0) for _ in each.results]), *[Int32(0) for _ in range(6)]
-        )
-        for each in merges
-    ]
-    params = tuple(folds), Int32(0), Int32(0), Int32(0)
+    params = tuple(map(param_types, merges)), Int32(0), Int32(0), Int32(0)
     return Program(merge_kernel, params, Setup(merges, arch), MAX_THREADS)

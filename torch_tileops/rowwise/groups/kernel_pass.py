@@ -18,12 +18,14 @@ from ...primitives.indexing import divide_by_multiplier
 from ...primitives.memory import load_global, store_global
 from ...primitives.ptx import Value
 from ...primitives.sync import exchange, follow_previous_kernel
-from ...reductions.traits import State, SumOps, Trait, VarMeanOps, pairwise, total
+from ...reductions.traits import State, SumOps, VarMeanOps, pairwise, total
 from ...runtime.compiler import Program
 from .params import MAX_WIDTH, THREADS, Access, PassConfig, PassParams, Tensor
 
 TRAITS = {"sum": SumOps, "moments": VarMeanOps}
 WARPS = THREADS // WARP
+PIVOTED = 8
+"""A power of two, as the elements of a batch are, so that equal elements are their own mean."""
 
 States = list[list[State]]
 """For each fold, a state for each of a thread's channels."""
@@ -41,45 +43,41 @@ def pass_kernel(p: PassParams, setup: Constexpr) -> None:
     A thread keeps its channels, so what varies only with the plane is computed once, ahead of its
     loop over the pixels. Vectors are whole and aligned, in all tensors in the same direction.
     """
-    _run(_Thread(p, setup.config), setup.arch)
+    _run(Thread(p, setup.config, in_cluster=False), setup.arch)
 
 
-def _run(thread: "_Thread", arch: int) -> None:
-    p, config = thread.p, thread.config
+def _run(thread: "Thread", arch: int) -> None:
     follow_previous_kernel(arch, thread.start, thread.channel, thread.sample)
-    known = thread.plane_values()
-    thread.store_planes(known)
-
-    def turn(carried: tuple[Value, States]) -> tuple[Value, States]:
-        done, states = carried
-        number = select(p.backwards != 0, p.turns - 1 - done, done)
-        first = thread.start + number * config.loads * thread.step
-        return done + 1, replace_if(first < p.pixels, states, partial(thread.batch, known, first))
-
-    empty = [[trait.identity() for _ in thread.places] for trait in thread.traits]
-    _, states = repeat(lambda carried: carried[0] < p.turns, (Int32(0), empty), turn)
-    if states:
-        (thread.emit_across_warps if config.across_channels else thread.emit)(states)
+    thread.run()
 
 
-class _Thread:
-    def __init__(self, p: PassParams, config: PassConfig) -> None:
+class Thread:
+    """Its place in a pass, and the pass's steps."""
+
+    def __init__(self, p: PassParams, config: PassConfig, *, in_cluster: bool) -> None:
         self.p, self.config, self.formula = p, config, config.formula
         self.traits = [TRAITS[kind]() for kind in config.folds]
         self.index, cta = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
-        cta = select(p.backwards != 0, cute.arch.grid_dim()[0] - 1 - cta, cta)
-        self.lanes, rows = Int32(1) << p.shift, Int32(THREADS) >> p.shift
-        lane, row = self.index & self.lanes - 1, self.index >> p.shift
-        if config.across_channels:
+        if not in_cluster:
+            cta = select(p.backwards != 0, cute.arch.grid_dim()[0] - 1 - cta, cta)
+        if config.across_channels and not in_cluster:  # Neighbouring CTAs read neighbouring bytes.
             rest, block = divide_unsigned(cta, p.blocks)
             self.sample, self.split = divide_unsigned(rest, p.splits)
-            self.first_channel, width = block * self.lanes * config.vector, config.vector
-            channel, pixel, self.step = self.first_channel + lane * width, row, rows
         else:
             rest, self.split = divide_unsigned(cta, p.splits)
             self.sample, block = divide_unsigned(rest, p.blocks)
-            channel, width = block * rows + row, 1
-            pixel, self.step = lane * config.vector, self.lanes * config.vector
+
+        self.lanes, rows = Int32(1) << p.shift, Int32(THREADS) >> p.shift
+        lane, row = self.index & self.lanes - 1, self.index >> p.shift
+        along = lane * config.vector, self.lanes * config.vector
+        (channel, channels), (pixel, self.step) = [along, (row, rows)][
+            :: 1 if config.across_channels else -1
+        ]
+        self.first_channel, self.end_channel = block * channels, (block + 1) * channels
+        channel, width = (
+            self.first_channel + channel,
+            config.vector if config.across_channels else 1,
+        )
         # A thread past the last channel reads that one's values, and has no pixels.
         is_live, self.channel = channel < p.channels, minimum(channel, p.channels - width)
         self.is_first = is_live & (pixel == 0)
@@ -88,6 +86,23 @@ class _Thread:
         self.places = [
             divide_by_multiplier(Uint32(self.channel + i), *p.depth) for i in range(width)
         ]
+
+    def run(self) -> None:
+        p, known = self.p, self._plane_values()
+        self._store_planes(known)
+
+        def turn(carried: tuple[Value, States]) -> tuple[Value, States]:
+            done, states = carried
+            number = select(p.backwards != 0, p.turns - 1 - done, done)
+            first = self.start + number * self.config.loads * self.step
+            return done + 1, replace_if(
+                first < p.pixels, states, partial(self._batch, known, first)
+            )
+
+        empty = [[trait.identity() for _ in self.places] for trait in self.traits]
+        _, states = repeat(lambda carried: carried[0] < p.turns, (Int32(0), empty), turn)
+        if states:
+            (self._emit_across_warps if self.config.across_channels else self._emit)(states)
 
     def _size(self, value: int) -> int:
         return self.formula.types[value].dtype.itemsize
@@ -110,7 +125,7 @@ class _Thread:
                 known[value] = apply(self.formula, value, [known[arg] for arg in node.args])
         return known
 
-    def plane_values(self) -> dict[int, Elements]:
+    def _plane_values(self) -> dict[int, Elements]:
         known = {}
         for i, (x, access) in enumerate(zip(self.p.inputs, self.config.inputs, strict=True)):
             if access == Access.NUMBER:
@@ -127,7 +142,7 @@ class _Thread:
         each = zip(self.p.stores, self.formula.expression.outputs, self.config.stores, strict=False)
         return [(y, value) for y, value, access in each if access == wanted]
 
-    def store_planes(self, known: dict[int, Elements]) -> None:
+    def _store_planes(self, known: dict[int, Elements]) -> None:
         """These are values of a group, which its first channel stores."""
         count, is_first = len(self.places), self.is_first & (self.split == 0)
         for y, value in self._stores(Access.PLANE):
@@ -138,7 +153,7 @@ class _Thread:
                     self._plane_address(y, value, *at), words, 8 * size, is_first & (at[1] == 0)
                 )
 
-    def batch(self, known: dict[int, Elements], first: Value, states: States) -> States:
+    def _batch(self, known: dict[int, Elements], first: Value, states: States) -> States:
         """Of vectors, the first of which exists. All their loads are issued before any is used."""
         p, config, vector = self.p, self.config, self.config.vector
         pixels = [first + i * self.step for i in range(config.loads)]
@@ -149,7 +164,10 @@ class _Thread:
 
         tensors = [i for i, access in enumerate(config.inputs) if access == Access.ELEMENT]
         pending = [
-            {i: load_global(*place(p.inputs[i], i, pixel), live) for i in tensors}
+            {
+                i: load_global(*place(p.inputs[i], i, pixel), live, streams=config.streams[0])
+                for i in tensors
+            }
             for pixel, live in zip(pixels, lives, strict=True)
         ]
         folded: list[list[list[Value]]] = []
@@ -158,7 +176,9 @@ class _Thread:
             values = self._evaluated(known | loaded)
             for y, value in self._stores(Access.ELEMENT):
                 address, bits = place(y, value, pixel)
-                store_global(address, values[value].words(vector), bits, live)
+                store_global(
+                    address, values[value].words(vector), bits, live, streams=config.streams[1]
+                )
             operands = self.formula.expression.outputs[len(config.stores) :]
             folded.append([values[value].repeated(vector) for value in operands])
 
@@ -181,13 +201,13 @@ class _Thread:
             address = p.partials[k] + (Int64(p.slots) * i + Int64(slot)) * 4
             store_global(address, [field.bitcast(Uint32)], 32, is_wanted)
 
-    def emit(self, states: States) -> None:
+    def _emit(self, states: States) -> None:
         """The threads of a plane are neighbours in a warp."""
         for k, (trait, (state,)) in enumerate(zip(self.traits, states, strict=True)):
             state = combine_groups(trait, state, self.lanes)
             self._store_partial(k, state, self.channel, self.is_first)
 
-    def emit_across_warps(self, states: States) -> None:
+    def _emit_across_warps(self, states: States) -> None:
         """The threads of a plane lie `lanes` apart, in every warp."""
 
         def butterfly(carried: tuple[Value, States]) -> tuple[Value, States]:
@@ -229,9 +249,14 @@ def _summed(state: State, units: Sequence[list[Value]], lives: Sequence[Any]) ->
 
 
 def _measured(run: State, units: Sequence[list[Value]], lives: Sequence[Any]) -> State:
-    """A *run* is a count, its first element, and the sums of the distances and their squares."""
+    """A *run* is a count, a pivot, and the sums of the distances from it and of their squares.
+
+    The pivot is the mean of the first few elements, so that no outlier makes those sums cancel.
+    """
     count, pivot, offset, squares = run
-    pivot = select(count == 0, units[0][0], pivot)
+    pairs = [(x, live) for unit, live in zip(units, lives, strict=True) for x in unit]
+    first = [x if live is None else select(live, x, units[0][0]) for x, live in pairs[:PIVOTED]]
+    pivot = select(count == 0, total(first) * (1 / len(first)), pivot)
     offsets = [[x - pivot for x in unit] for unit in units]
     count += _live_total([Float32(len(unit)) for unit in units], lives)
     offset += _live_total([total(unit) for unit in offsets], lives)
@@ -240,7 +265,7 @@ def _measured(run: State, units: Sequence[list[Value]], lives: Sequence[Any]) ->
 
 
 def _moments(run: State) -> State:
-    """As `VarMeanOps` has them. A run is a few dozen elements, too few to cancel much."""
+    """As `VarMeanOps` has them."""
     count, pivot, offset, squares = run
     shift = fast_divide(offset, maximum(count, Float32(1)))
     return count, pivot, shift, maximum(squares - shift * offset, Float32(0))
@@ -251,7 +276,7 @@ def _live_total(terms: Sequence[Value], lives: Sequence[Any]) -> Value:
     return total([x if live is None else select(live, x, Float32(0)) for x, live in pairs])
 
 
-def program(config: PassConfig, arch: int) -> Program:
+def param_types(config: PassConfig) -> PassParams:
     def tensor(access: Access) -> Tensor:
         if access == Access.PLANE:
             return Tensor(Int64(0), (Int32(0), Int32(0), Int32(0)))
@@ -261,7 +286,7 @@ def program(config: PassConfig, arch: int) -> Program:
         return Float64(0) if dtype.is_floating_point else Int64(0)
 
     pairs = zip(config.inputs, config.formula.types, strict=False)
-    params = PassParams(
+    return PassParams(
         tuple([number(kind.dtype) if x == Access.NUMBER else tensor(x) for x, kind in pairs]),
         tuple(map(tensor, config.stores)),
         tuple([Int64(0) for _ in config.folds]),
@@ -269,4 +294,7 @@ def program(config: PassConfig, arch: int) -> Program:
         (Uint32(0), Uint32(0), Uint32(0)),
         *[Int32(0) for _ in range(5)],
     )
-    return Program(pass_kernel, params, Setup(config, arch), THREADS, config.resident)
+
+
+def program(config: PassConfig, arch: int) -> Program:
+    return Program(pass_kernel, param_types(config), Setup(config, arch), THREADS, config.resident)

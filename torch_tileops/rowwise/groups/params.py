@@ -40,6 +40,8 @@ class PassConfig(NamedTuple):
     loads: int
     """Vectors of each input that a thread has in flight."""
     resident: int
+    streams: tuple[bool, bool]
+    """Whether what it reads, and what it stores, should be the first to leave the cache."""
 
 
 class Tensor(NamedTuple):
@@ -51,7 +53,7 @@ class PassParams(NamedTuple):
     inputs: tuple[Any, ...]
     stores: tuple[Tensor, ...]
     partials: tuple[Any, ...]
-    """For each fold, the address of its fields. Each is an array of samples, splits and channels."""
+    """For each fold, the address of its fields. Each runs over samples, splits and channels."""
     slots: Any
     """The length of those arrays."""
     channels: Any
@@ -72,6 +74,12 @@ class PassParams(NamedTuple):
 class Merge(NamedTuple):
     kind: str
     results: tuple[torch.dtype, ...]
+
+
+class ClusterConfig(NamedTuple):
+    passes: tuple[PassConfig, ...]
+    merges: tuple[tuple[Merge, ...], ...]
+    """After each pass, those that give values of the groups."""
 
 
 class MergeParams(NamedTuple):

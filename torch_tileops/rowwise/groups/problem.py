@@ -17,7 +17,7 @@ from ..problem import CHANNELS, GROUPS, IMAGES, ONE, Number
 from ..references import is_channels_last
 from ..tracing import fusion_of
 from . import planner
-from .planner import Frame, Site
+from .operands import Frame, Site
 
 DType = torch.dtype | None
 Tensor = Geometry | None
