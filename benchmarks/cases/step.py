@@ -26,7 +26,7 @@ def _case(name: str, inputs: Function, function: Function, *args: Any, **options
 
 def _model(width: int, dtype: torch.dtype) -> tuple[list[Shape], str, int]:
     """Its parameters' shapes, its name and its bytes."""
-    layer = [(width, width)] * 2 + [(3 * width, width)] * 2 + [(width,)] * 3
+    layer: list[Shape] = [(width, width)] * 2 + [(3 * width, width)] * 2 + [(width,)] * 3
     name = f"{len(layer) * LAYERS} tensors {width} wide {SHORT_NAMES[dtype]}"
     return layer * LAYERS, name, sum(map(math.prod, layer)) * LAYERS * dtype.itemsize
 

@@ -94,8 +94,8 @@ def evaluate_fusion(fusion: Fusion, args: Sequence[Any], frame: Sequence[int]) -
 
     operands = [read(*each) for each in zip(fusion.inputs, fusion.dtypes, strict=True)]
     with compat.without_autocast():
-        steps = _on_rows(outer, width, like) | {"cast": cast, "sum_to": sum_to}
-        values = evaluate(fusion.expression, operands, steps)
+        own: dict[str, Callable[..., Any]] = {"cast": cast, "sum_to": sum_to}
+        values = evaluate(fusion.expression, operands, _on_rows(outer, width, like) | own)
     results = []
     for position, order in enumerate(fusion.orders):
         pairs = [p for p in zip(fusion.outputs, values, strict=True) if p[0].position == position]

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -26,7 +27,11 @@ def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Cal
         return make(dtype=torch.float32)
 
     lists = tensors(0, 0, 1), tensors(0, 1, 0), tensors(0, 0, 0), tensors(0, 0, 0)
-    scalers = {}, {"found_inf": value()}, {"found_inf": value(), "grad_scale": value()}
+    scalers: list[dict[str, Any]] = [
+        {},
+        {"found_inf": value()},
+        {"found_inf": value(), "grad_scale": value()},
+    ]
     for name, lr, scaler in itertools.product(("adam", "adamw"), (0.1, value()), scalers):
         options = NUMBERS | scaler | {"lr": lr, "amsgrad": False, "maximize": False}
         yield partial(op(f"fused_{name}_"), *lists, [], [value() for _ in range(3)], **options)

@@ -4,7 +4,6 @@ The planners trace them, and declined calls of the private ops run them. Each gi
 by name, of which a call stores those that it needs. A value of a row has a last dimension of 1.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -78,7 +77,7 @@ def norm_backward(
     weight: Optional = None,
     weight_offset: Number = None,
     dsum: Optional = None,
-    dims: Sequence[int] = LAST,
+    dims: tuple[int, ...] = LAST,
 ) -> Results:
     """Of `layer_norm` if the rows have a mean. "dweight" and "dbias" are summed over the rows."""
     dy, normalised = wide(dy), (wide(x) if mean is None else wide(x) - mean) * rstd

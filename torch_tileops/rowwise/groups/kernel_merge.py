@@ -30,10 +30,10 @@ class Setup(NamedTuple):
 @cute.kernel
 def merge_kernel(p: tuple[Any, ...], setup: Constexpr) -> None:
     """Each fold has CTAs of its own. A result has a part of a warp, or the whole CTA."""
-    _run(*p, setup)
+    _run(setup, *p)
 
 
-def _run(folds: Any, slots: Value, channels: Value, shift: Value, setup: Setup) -> None:
+def _run(setup: Setup, folds: Any, slots: Value, channels: Value, shift: Value) -> None:
     follow_previous_kernel(setup.arch)
     smem, cta = cutlass.memory.SmemAllocator(), cute.arch.block_idx()[0]
     for merge, p in zip(setup.merges, folds, strict=True):

@@ -290,9 +290,8 @@ def param_types(config: PassConfig) -> PassParams:
         tuple([number(kind.dtype) if x == Access.NUMBER else tensor(x) for x, kind in pairs]),
         tuple(map(tensor, config.stores)),
         tuple([Int64(0) for _ in config.folds]),
-        *[Int32(0) for _ in range(3)],
         (Uint32(0), Uint32(0), Uint32(0)),
-        *[Int32(0) for _ in range(5)],
+        *[Int32(0) for _ in range(8)],
     )
 
 

@@ -35,8 +35,10 @@ def _eager_backward(
 ) -> tuple[Tensor | None, ...]:
     groups = mean.shape[1]
     found = library.group_norm_backward(
-        *[_in_groups(y, groups) for y in (dy, x)],
-        *[y[..., None, None] for y in (mean, rstd)],
+        _in_groups(dy, groups),
+        _in_groups(x, groups),
+        mean[..., None, None],
+        rstd[..., None, None],
         None if weight is None else weight.reshape(groups, -1, 1),
     )
     dx = references.in_layout_of(x, found["dx"].reshape(x.shape))

@@ -54,12 +54,12 @@ class PassParams(NamedTuple):
     stores: tuple[Tensor, ...]
     partials: tuple[Any, ...]
     """For each fold, the address of its fields. Each runs over samples, splits and channels."""
-    slots: Any
-    """The length of those arrays."""
-    channels: Any
-    pixels: Any
     depth: tuple[Any, Any, Any]
     """The channels in a group, with the multiplier and the shift that divide by them."""
+    slots: Any
+    """The length of a field of the partial states."""
+    channels: Any
+    pixels: Any
     blocks: Any
     """CTAs along the channels."""
     splits: Any
