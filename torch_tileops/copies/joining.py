@@ -21,10 +21,10 @@ MIN_BYTES, FEW = 2**21, 8
 def plan_cat(
     target: Target, tensors: Sequence[Geometry], dim: int, out: Geometry | None = None
 ) -> Plan | Decline:
-    first, rank = tensors[0], len(tensors[0].shape)
+    rank = len(tensors[0].shape) if tensors else 0
     if not -rank <= dim < rank:
-        return Decline("dim is out of range")
-    dim, dtypes = dim % rank, {x.dtype for x in tensors}
+        return Decline("there is no input, or dim is out of range")
+    first, dim, dtypes = tensors[0], dim % rank, {x.dtype for x in tensors}
     others = {(len(x.shape), x.shape[:dim], x.shape[dim + 1 :]) for x in tensors}
     if len(others) > 1 or any(0 in x.shape for x in tensors):
         return Decline("an input is empty, or the sizes differ outside dim")

@@ -25,6 +25,10 @@ def calls(make: Callable[..., torch.Tensor], dtype: torch.dtype) -> Iterator[Cal
         for mask in (make(*x.shape, dtype=torch.bool), make(x.shape[0], 1, dtype=torch.bool)):
             yield partial(functions.copy_, make(*x.shape), x, mask)
     yield from (partial(functions.copy_, dst, 0) for dst in (dense, sliced))
+    for other in (dtype, torch.float32):
+        yield from (
+            partial(torch.cat, [x, make(256, 256, dtype=other)]) for x in (sliced, dense.t())
+        )
     for other in ARITHMETIC + FP8:
         yield from (partial(functions.cast, x, other) for x in (dense, sliced))
         yield partial(functions.cast, make(256, 256, dtype=other), dtype)

@@ -24,6 +24,21 @@ def calls(make: Make, dtype: torch.dtype) -> Iterator[Callable[[], object]]:
     for call in _forward_calls(make):
         yield call
         yield from _backward_calls(call, make)
+    yield from _activation_calls(make)
+
+
+def _activation_calls(make: Make) -> Iterator[Callable[[], object]]:
+    """Those that `enable` serves in `auto` mode: on a slice, and with mixed layouts."""
+    x, sliced, aten = make(256, 256), make(256, 512)[:, :256], torch.ops.aten
+    pairs = (x, sliced), (x, x.t())
+    for name in ("silu", "sigmoid", "tanh", "gelu"):
+        yield partial(getattr(aten, name), sliced)
+        yield from (partial(getattr(aten, f"{name}_backward"), *pair) for pair in pairs)
+    yield from (partial(aten.relu, sliced), partial(aten.leaky_relu, sliced, 0.1))
+    for pair in pairs:
+        yield partial(aten.gelu_backward, *pair, approximate="tanh")
+        yield partial(aten.threshold_backward, *pair, 0)
+        yield partial(aten.leaky_relu_backward, *pair, 0.1, False)
 
 
 def _forward_calls(make: Make) -> Iterator[Callable[[], object]]:

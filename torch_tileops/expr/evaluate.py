@@ -71,8 +71,9 @@ def evaluate_fusion(fusion: Fusion, args: Sequence[Any], frame: Sequence[int]) -
         return [size if axis in axes else 1 for axis, size in enumerate(frame)]
 
     def along_row(x: Tensor, varies: bool) -> Tensor:
-        x = x.expand(*x.shape[: len(outer)], *frame[len(outer) :]) if varies else x
-        return x.flatten(len(outer))
+        rows = x.shape[: len(outer)]
+        x = x.expand(*rows, *frame[len(outer) :]) if varies else x
+        return x.reshape(*rows, width if varies else 1)
 
     def cast(x: Any, dtype: torch.dtype) -> Tensor:
         if isinstance(x, Tensor):
@@ -104,7 +105,8 @@ def evaluate_fusion(fusion: Fusion, args: Sequence[Any], frame: Sequence[int]) -
             shape = Port(position, port.dims).shape(frame)
             value, sizes = value.expand(shape_of(port)), framed(port.axes)
             if math.prod(sizes) < value.numel():  # It varies along a part of the row.
-                value = value.unflatten(-1, frame[len(outer) :])[tuple(map(slice, sizes))]
+                value = value.reshape(*value.shape[:-1], *frame[len(outer) :])
+                value = value[tuple(map(slice, sizes))]
             parts.append(value.reshape(shape))
         whole = torch.cat(parts, pairs[0][0].part.dim) if len(parts) > 1 else parts[0]
         dense = whole.permute(order[::-1]).clone(memory_format=torch.contiguous_format)

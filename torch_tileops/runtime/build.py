@@ -26,7 +26,7 @@ def launcher_library(rebuild: bool = False) -> Path:
         # The loader ignores the digest at the file's end, but dies on a file that is cut short.
         if store.read(path) is not None:
             return path
-    print("tileops: building the launcher for this PyTorch, once (about 15 s)", file=sys.stderr)
+    print("tileops: building the launcher for this PyTorch, once (about 25 s)", file=sys.stderr)
     return store.write(name, _compile(sources / "launcher.cpp"))
 
 
