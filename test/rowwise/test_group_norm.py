@@ -40,6 +40,11 @@ def operands(shape, device, dtype=BF16, is_last=False):
     return image(shape, device, dtype, is_last), *[image(shape[1:2], device, dtype) for _ in "wb"]
 
 
+def explained(*args):
+    with tileops.mode("force"):
+        return tileops.explain(*args, arch="sm_90")
+
+
 def check(groups, *args, ours=tileops.group_norm):
     def step(function):
         return partial(with_gradients, lambda x, *affine: function(x, groups, *affine))
@@ -141,7 +146,7 @@ def test_a_fused_function_takes_steps_before_and_after_the_norm(shape, is_last, 
     (samples, channels, *pixels), dtype = shape, torch.float32
     others = (samples, channels), (samples, 2 * channels), (samples, 1, *pixels)
     args = *operands(shape, graphs, dtype, is_last), *[image(s, graphs, dtype) for s in others]
-    assert tileops.explain(tileops.fuse(block), *args, arch="sm_90").route == "cluster"
+    assert explained(tileops.fuse(block), *args).route == "cluster"
     check_fused(block, *args, slack=8)
     with tileops.mode("force" if KERNEL_DEVICE else "auto", route="split"):
         check_fused(block, *args, slack=8)
@@ -156,7 +161,7 @@ def test_pytorchs_module_fuses_with_an_in_place_activation(affine, graphs):
     def function(x):
         return F.silu(norm(x), inplace=True)
 
-    assert tileops.explain(tileops.fuse(function), x, arch="sm_90").route == "cluster"
+    assert explained(tileops.fuse(function), x).route == "cluster"
     ours, eager = (with_gradients(f, x) for f in (tileops.fuse(function), function))
     torch.testing.assert_close(ours, eager, rtol=0.02, atol=0.03)
     assert ours[0].stride() == eager[0].stride()
@@ -184,15 +189,15 @@ def test_a_fused_norm_has_a_second_derivative(graphs):
     ],
 )
 def test_other_reductions_beside_it_run_as_plain_pytorch(function, words):
-    assert words in tileops.explain(tileops.fuse(function), meta(2, 8, 4, 4), arch="sm_90").reason
+    assert words in explained(tileops.fuse(function), meta(2, 8, 4, 4)).reason
 
 
 def test_silu_adds_no_launch_and_both_layouts_read_vectors():
     weight, fused = meta(64), tileops.fuse(lambda x, w: F.silu(tileops.group_norm(x, 32, w, w)))
     for size, route, launches in ((8, "cluster", 1), (512, "split", 3)):
         for x in (meta(2, 64, size, size), meta(2, size, size, 64).movedim(3, 1)):
-            plans = [tileops.explain(fused, x, weight, arch="sm_90")]
-            plans.append(tileops.explain("group_norm", x, 32, weight, weight, arch="sm_90"))
+            plans = [explained(fused, x, weight)]
+            plans.append(explained("group_norm", x, 32, weight, weight))
             assert {(plan.route, str(plan).count("threads")) for plan in plans} == {
                 (route, launches)
             }
@@ -207,7 +212,7 @@ def test_a_cluster_holds_whole_groups_and_every_pixel(arch):
         is_last = draw.random() < 0.5
         vector = math.gcd(8, groups * depth if is_last else pixels)
         planes = Planes(draw.randint(1, 9), groups, depth, pixels, is_last, vector, 2)
-        if tiling := planes.in_clusters(gpu, 4, 2, True):
+        if tiling := planes.in_clusters(gpu, 4, draw.choice((0, 2)), True):
             width = tiling.lanes * vector if is_last else THREADS // tiling.lanes
             blocks = tiling.cluster // tiling.splits
             assert tiling.cluster <= gpu.max_cluster and tiling.blocks % blocks == 0

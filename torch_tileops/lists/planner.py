@@ -28,10 +28,10 @@ from .params import FOLDED_BYTES, THREADS, MapConfig, capacity
 
 ROUTE = "list"
 MAP, FOLD, MERGE = (f"{__package__}.kernel_{name}" for name in ("map", "fold", "merge"))
-SINGLE_UNITS = 4
-"""For a thread that takes single elements. Of vectors it takes one: two or four are no faster."""
-RESIDENT = 4
-"""CTAs on a multiprocessor, which leaves a thread 64 registers."""
+UNITS, SINGLE_UNITS = 2, 4
+"""For each thread, of vectors and of single elements. Four vectors cost AdamW 10% in bfloat16."""
+RESIDENT = 3
+"""CTAs on a multiprocessor, which leaves a thread 80 registers."""
 
 Lists = Mapping[str, Sequence[Geometry]]
 
@@ -79,7 +79,7 @@ def plan_map(
     launches = []
     for aligned, places in classes.items():
         vector = VECTOR_BYTES // formula.output_dtypes[0].itemsize if aligned else 1
-        units = 1 if aligned else SINGLE_UNITS
+        units = UNITS if aligned else SINGLE_UNITS
         own = [Access.VECTOR if flag else Access.GATHERED for flag in aligned or [1] * len(lists)]
         unit = elementwise.Config(
             formula, (*own, *others), vector, VECTOR_BYTES, 0, 0, THREADS, units, RESIDENT

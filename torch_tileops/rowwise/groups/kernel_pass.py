@@ -165,7 +165,7 @@ class Thread:
         tensors = [i for i, access in enumerate(config.inputs) if access == Access.ELEMENT]
         pending = [
             {
-                i: load_global(*place(p.inputs[i], i, pixel), live, streams=config.streams[0])
+                i: load_global(*place(p.inputs[i], i, pixel), live, streams=config.streams)
                 for i in tensors
             }
             for pixel, live in zip(pixels, lives, strict=True)
@@ -177,7 +177,7 @@ class Thread:
             for y, value in self._stores(Access.ELEMENT):
                 address, bits = place(y, value, pixel)
                 store_global(
-                    address, values[value].words(vector), bits, live, streams=config.streams[1]
+                    address, values[value].words(vector), bits, live, streams=config.streams
                 )
             operands = self.formula.expression.outputs[len(config.stores) :]
             folded.append([values[value].repeated(vector) for value in operands])

@@ -40,8 +40,8 @@ class PassConfig(NamedTuple):
     loads: int
     """Vectors of each input that a thread has in flight."""
     resident: int
-    streams: tuple[bool, bool]
-    """Whether what it reads, and what it stores, should be the first to leave the cache."""
+    streams: bool
+    """The elements that it reads and stores should be the first to leave the cache."""
 
 
 class Tensor(NamedTuple):

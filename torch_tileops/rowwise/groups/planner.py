@@ -42,7 +42,8 @@ LOADS, MIN_LOADS = 4, 2
 RESIDENT = 4
 """CTAs on a multiprocessor, which leaves a thread 128 registers. Several folds get more."""
 MERGE_THREADS = 512
-STREAMS = True, True
+STREAMS = True
+"""Whether the last pass spares the cached elements that it has yet to read. Not measured."""
 
 Merging = tuple[Merge, MergeParams]
 
@@ -147,7 +148,7 @@ class _Call:
             planes.vector,
             loads,
             RESIDENT - (len(own.folds) > 2),
-            STREAMS if own.stores else (False, False),
+            STREAMS and bool(own.stores),
         )
         params = PassParams(
             tuple([x for _, x in inputs]),

@@ -11,7 +11,7 @@ from .params import MAX_WIDTH, THREADS
 MAX_COUNT = 2**30
 """Of pixels, planes and partial states. Their numbers are 32-bit, with room for idle threads."""
 CTAS_PER_SM = 8
-"""A pass is split into about so many, if it has the work."""
+"""A pass is split into about so many, if it has the work. From 4 to 16, times differ by 3%."""
 MAX_TURNS = 8
 """More would leave multiprocessors idle at the end, for little saving at the start."""
 LINE_BYTES = 128
@@ -19,8 +19,8 @@ LINE_BYTES = 128
 MIN_LINE_BYTES = 64
 """The same in a cluster, where narrow CTAs let fewer of them make whole groups."""
 CLUSTER_BYTES, MAX_CLUSTER_BYTES = 2**15, 3 * 2**14
-"""What a CTA of a cluster reads: if possible, and at most. Those that run must fit the L2."""
-MAX_CLUSTER = 16
+"""What a CTA of a cluster reads: if possible, and at most. Those that run must fit the L2.
+Neither is measured."""
 
 
 class Tiling(NamedTuple):
@@ -68,10 +68,10 @@ class Planes(NamedTuple):
             together = min(math.lcm(self.depth, width) // width, blocks)
             blocks, room = (
                 together * ceil_div(blocks, together),
-                min(gpu.max_cluster, MAX_CLUSTER) // together,
+                gpu.max_cluster // together,
             )
             size = min(width, self.channels) * self.pixels * read
-            wanted = max(ceil_div(size, CLUSTER_BYTES), 2 * gpu.sms // (self.samples * blocks))
+            wanted = max(ceil_div(size, CLUSTER_BYTES), 2 * gpu.sms // (self.samples * blocks), 1)
             if room and self.samples * self.channels * room <= MAX_COUNT:
                 splits = _even(batches, min(wanted, room))
                 tiling = Tiling(lanes, blocks, splits, step, together * splits)
