@@ -11,6 +11,7 @@ from ...primitives.hardware import WARP
 from ...reductions.params import VECTORS_IN_FLIGHT
 from ...runtime.geometry import Target
 from ...runtime.plan import (
+    UNPROVEN,
     Decline,
     KernelSpec,
     Launch,
@@ -58,6 +59,8 @@ def plan(
     builder: PlanBuilder,
 ) -> Plan | Decline:
     """The builder holds the results. A bare `Reference` is a number, of 64 bits."""
+    if not target.force:
+        return UNPROVEN
     passes, results = passes_of(fusion, target.gpu.arch), len(builder.buffers)
     if isinstance(passes, Decline):
         return passes
