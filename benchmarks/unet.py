@@ -10,6 +10,8 @@ from torch.nn import functional as F
 
 import torch_tileops as tileops
 
+from .host import Setting
+
 WIDTHS = (320, 320), (320, 640), (640, 1280), (1280, 1280), (1920, 640), (960, 320)
 """Into each block, and out of it."""
 IMAGES = 16, 4, 64, 64
@@ -64,8 +66,9 @@ def main() -> None:
         return (time.perf_counter() - start) * 1e3
 
     times: tuple[list[float], ...] = [], []
+    settings: list[Setting] = [nullcontext, tileops.enable]
     for _ in range(ROUNDS):
-        for setting, own in zip((nullcontext, tileops.enable), times, strict=True):
+        for setting, own in zip(settings, times, strict=True):
             with setting():
                 own += [step_ms() for _ in range(1 + STEPS)][1:]
     eager, ours = map(statistics.median, times)
