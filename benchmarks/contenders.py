@@ -12,6 +12,8 @@ from torch.utils._pytree import tree_leaves
 
 import torch_tileops as tileops
 from torch_tileops import fusing
+from torch_tileops.integrations import switch
+from torch_tileops.integrations.overrides import OVERRIDES
 from torch_tileops.runtime.explanation import explain_call
 
 from .case import Case, Function
@@ -52,7 +54,8 @@ def with_backward(function: Function, case: Case, inputs: Sequence[torch.Tensor]
     generator = torch.Generator(inputs[0].device).manual_seed(0)
     with torch.no_grad():
         results = tree_leaves(case.eager(*inputs))
-    grads = [torch.empty_like(y).normal_(generator=generator) for y in results]
+    grads = [torch.empty_like(y, memory_format=case.layout) for y in results]
+    grads = [grad.normal_(generator=generator) for grad in grads]
 
     def forward_and_backward(*args: torch.Tensor) -> Any:
         args = tuple(x.detach().requires_grad_(x.requires_grad) for x in args)
@@ -110,8 +113,8 @@ class _Compiling(TorchDispatchMode):
         def call() -> Any:
             return func(*args, **(kwargs or {}))
 
-        if func.namespace == "tileops":
-            explanation = explain_call(func.name(), call, "sm_90")
+        if func.namespace == "tileops" or func.name().removeprefix("aten::") in switch.chosen():
+            explanation = explain_call(func.name(), call, "sm_90", OVERRIDES)
             if explanation.route:
                 explanation.ptx()
         return call()

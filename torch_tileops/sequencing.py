@@ -234,7 +234,7 @@ class _Sequence:
         # Logits that are no larger than the input cost less to keep than to make again.
         products = [x for x in products if x.result.shape[-1] == classes > x.x.shape[-1]]
         products = [x for x in products if x.result.numel() == tokens * classes]
-        if not products or any(map(fusion.runs_along_row, fusion.outputs)):
+        if not products or fusion.group_axes or any(map(fusion.runs_along_row, fusion.outputs)):
             return None
         order = [list(map(id, arguments)).index(id(x.result)) for x in products]
         order += [i for i in range(len(arguments)) if i not in order]

@@ -23,20 +23,24 @@ from torch_tileops.cli.precompile import FAMILIES, sample_plans
 from torch_tileops.elementwise import params as elementwise
 from torch_tileops.expr.stages import rounds_of
 from torch_tileops.gemm import params as gemm
+from torch_tileops.lists import params as lists
 from torch_tileops.reductions import params as reductions
 from torch_tileops.reductions.scans import params as scans
 from torch_tileops.rowwise import params as rowwise
+from torch_tileops.rowwise.groups import params as groups
 from torch_tileops.runtime import geometry
 from torch_tileops.selection import params as selection
 
-from .cases import run_alone, run_function_alone
+from .cases import run_alone, run_function_alone, run_plain_alone
 from .guards import Planning, Unguarded
+from .plain import PLAIN
 
 SEEDS, ELEMENTS = 150, 2**17
 """Of each op's candidates."""
 USES_CUBLAS = "linear_cross_entropy"
 """Racecheck crashes on cuBLAS's kernels. This op's own kinds are also among the samples."""
 RUNS = {entry.name: partial(run_alone, entry) for entry in ENTRIES} | {"fuse": run_function_alone}
+RUNS |= {name: partial(run_plain_alone, name) for name in PLAIN}
 
 
 def kinds_of(spec):
@@ -55,12 +59,18 @@ def kinds_of(spec):
             (c.tile, is_wmma or c.turns),
             (c.k_major, variant, c.grouping, c.epilogue.products),
         ]
+    elif isinstance(c, lists.MapConfig):
+        facts = [(c.unit.vector, str(access), len(c.written)) for access in c.unit.accesses]
     elif isinstance(c, reductions.Config):
         facts = [(f"{c.dtype.itemsize} bytes", c.variant), (c.trait,)]
     elif isinstance(c, rowwise.Config):
         facts = [(c.operands[0].dtype.itemsize, c.vector, c.peeled), (spec.name, c.peeled)]
         facts += [(c.pieces, c.peeled), (min(len(rounds_of(c.formula)), 3), "rounds")]
         facts += [(o.role, o.access, o.is_shared) for o in c.operands]
+    elif isinstance(c, groups.PassConfig):
+        facts = [(c.across_channels, c.vector), (c.across_channels, c.folds, c.stores)]
+    elif isinstance(c, groups.ClusterConfig):
+        facts = [(each.across_channels, each.vector, each.folds) for each in c.passes]
     elif isinstance(c, scans.Config):
         facts = [(c.dtype.itemsize, c.result.itemsize, c.vector), (c.reverse, c.vector > 1)]
     elif isinstance(c, selection.Config):

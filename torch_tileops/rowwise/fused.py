@@ -16,14 +16,15 @@ from ..expr.row_autodiff import Share
 from ..runtime import store
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.layout import dense_strides
-from ..runtime.op import Gradient, Op
+from ..runtime.op import Deferred, Gradient, Op
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import OPS, define, registration_lock
-from . import ROUTES
+from . import ROUTES, groups
 from .problem import Number, Problem, Site
 
 Overwrites = tuple[tuple[int, int], ...]
 """Results that are not returned, each with the argument that it is written to."""
+_groups = Deferred(groups.__name__, "problem")
 
 
 def declare(
@@ -52,7 +53,7 @@ def declare(
                     functools.partial(
                         _plan, label + kernel.replace("_forward", ""), fusion, overwrites
                     ),
-                    ROUTES,
+                    groups.ROUTES if fusion.group_axes else ROUTES,
                     reference=functools.partial(_evaluate, fusion, overwrites),
                     gradient=None if kernel else _Derived(label, fusion, are_tensors).gradient,
                     run_time=tuple(
@@ -76,7 +77,9 @@ def _plan(
     name: str, fusion: Fusion, overwrites: Overwrites, target: Target, *args: Any
 ) -> Plan | Decline:
     frame = tuple(args[-1])
-    problem = Problem(name, frame, fusion.outer_axes, fusion.rank)
+    problem: Any = Problem(name, frame, fusion.outer_axes, fusion.rank)
+    if fusion.group_axes:
+        problem = _groups.FusedProblem(name, frame)
 
     def site(port: Port, x: Geometry, address: Any) -> Site:
         strides = [0] * fusion.rank
@@ -87,7 +90,7 @@ def _plan(
         offset = number and number * x.shape[dim] // parts * x.strides[dim]
         address += offset * x.dtype.itemsize
         found = problem.site("a tensor", address, x.dtype, x.start + offset, tuple(strides))
-        return found if fusion.runs_along_row(port) else found._replace(step=1)
+        return found if fusion.group_axes or fusion.runs_along_row(port) else found._replace(step=1)
 
     inputs: list[Any] = []
     for port, dtype in zip(fusion.inputs, fusion.dtypes, strict=True):
@@ -125,7 +128,7 @@ class _Derived:
 
     def __init__(self, label: str, fusion: Fusion, are_tensors: Sequence[bool]) -> None:
         self.label, self.fusion, self.are_tensors = label, fusion, are_tensors
-        self.gradient = Gradient(self.save, self.backward, self.forward)
+        self.gradient = Gradient(self.save, self.backward, self.forward, is_pure=True)
         self.for_wanted = functools.cache(self._for_wanted)
         self.for_seeds = functools.cache(self._for_seeds)
 
