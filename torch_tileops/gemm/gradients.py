@@ -92,7 +92,7 @@ def _linear_backward(ctx: Any, grad: Tensor) -> Gradients:
     )
 
 
-MM = Gradient(_save, lambda ctx, grad: _of_operands(ctx, _ops.mm.default, grad))
-BMM = Gradient(_save, lambda ctx, grad: _of_operands(ctx, _ops.bmm.default, grad))
-ADDMM = Gradient(_save_addmm, _addmm_backward)
-LINEAR = Gradient(_save_linear, _linear_backward)
+MM = Gradient(_save, lambda ctx, grad: _of_operands(ctx, _ops.mm.default, grad), is_pure=True)
+BMM = Gradient(_save, lambda ctx, grad: _of_operands(ctx, _ops.bmm.default, grad), is_pure=True)
+ADDMM = Gradient(_save_addmm, _addmm_backward, is_pure=True)
+LINEAR = Gradient(_save_linear, _linear_backward, is_pure=True)

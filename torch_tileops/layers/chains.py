@@ -251,7 +251,10 @@ def declare(label: str, links: Sequence[Link], args: Sequence[Any]) -> tuple[Any
                 ROUTES,
                 reference=functools.partial(chain.forward, layers.separately),
                 gradient=Gradient(
-                    chain.save, chain.backward, functools.partial(chain.forward, layers.run)
+                    chain.save,
+                    chain.backward,
+                    functools.partial(chain.forward, layers.run),
+                    is_pure=True,
                 ),
                 steps=functools.partial(chain.forward, layers.run),
                 part_of=label,

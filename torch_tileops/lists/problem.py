@@ -15,7 +15,7 @@ from ..reductions.problem import NORM_TRAITS
 from ..runtime.dims import Sizes, coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.operands import FLOATS
-from ..runtime.plan import UNPROVEN, Decline, Plan
+from ..runtime.plan import Decline, Plan
 from . import library
 from .planner import plan_fold, plan_map
 
@@ -50,8 +50,6 @@ def adam(
     on_gpu = [*steps, *scaler.values(), *[x for x in numbers if not _is_float_number(x)]]
     if not all(map(_is_one_float32, on_gpu)):
         return BAD_VALUE
-    if not (decoupled or target.force):
-        return UNPROVEN
     options = {"decoupled": decoupled, "maximize": maximize}
     name = "adamw" if decoupled else "adam"
     return plan_map(name, target, library.adam, lists, {"step": steps}, shared | scaler, **options)

@@ -27,7 +27,7 @@ topk = define(
         problem.topk,
         TOPK_ROUTES,
         "topk",
-        gradient=Gradient(_save, _backward),
+        gradient=Gradient(_save, _backward, is_pure=True),
     )
 )
 sample = define(

@@ -119,7 +119,7 @@ grouped_mm = define(
         ROUTES,
         reference=_eager,
         fake=_fake,
-        gradient=Gradient(_save, _backward),
+        gradient=Gradient(_save, _backward, is_pure=True),
         autocast=to_autocast_dtype,
         flops=_flops,
     )

@@ -34,7 +34,7 @@ cumsum = define(
         planner.cumsum,
         ROUTES,
         "cumsum",
-        gradient=Gradient(_save, partial(_backward, False)),
+        gradient=Gradient(_save, partial(_backward, False), is_pure=True),
         autocast=float32_under_autocast,
     )
 )
@@ -44,7 +44,7 @@ cumsum_from_end = define(
         partial(planner.cumsum, reverse=True),
         ROUTES,
         reference=_from_end,
-        gradient=Gradient(_save, partial(_backward, True)),
+        gradient=Gradient(_save, partial(_backward, True), is_pure=True),
         part_of="cumsum",
     )
 )

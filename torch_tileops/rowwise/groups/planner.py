@@ -11,7 +11,6 @@ from ...primitives.hardware import WARP
 from ...reductions.params import VECTORS_IN_FLIGHT
 from ...runtime.geometry import Target
 from ...runtime.plan import (
-    UNPROVEN,
     Decline,
     KernelSpec,
     Launch,
@@ -59,8 +58,6 @@ def plan(
     builder: PlanBuilder,
 ) -> Plan | Decline:
     """The builder holds the results. A bare `Reference` is a number, of 64 bits."""
-    if not target.force:
-        return UNPROVEN
     passes, results = passes_of(fusion, target.gpu.arch), len(builder.buffers)
     if isinstance(passes, Decline):
         return passes
