@@ -51,7 +51,7 @@ class Guarded(TorchDispatchMode):
         results, schema = self.run(op, plan, args, device), op.formal_schema
         if any(str(result.type) == "List[Tensor]" for result in schema.returns):
             return results
-        if schema.returns:
+        if any(result.alias_info for result in schema.returns):
             results += [x for x, f in zip(args, schema.arguments, strict=True) if f.alias_info]
         return tuple(results) if len(results) > 1 else next(iter(results), None)
 
