@@ -5,6 +5,7 @@ import torch
 
 import torch_tileops as tileops
 from support import KERNEL_DEVICE, stand_in, start_python
+from support.fused import evaluating
 from torch_tileops.runtime import build
 
 NO_GPU = "kernels need an NVIDIA GPU"
@@ -35,6 +36,16 @@ def gpu():
 def device(request):
     """`gpu` where there is one. Otherwise the CPU, where the ops run eager."""
     return request.getfixturevalue("gpu") if KERNEL_DEVICE else "cpu"
+
+
+@pytest.fixture
+def graphs(request):
+    """The GPU in force mode. Without one, the CPU, where the evaluator runs the derived graphs."""
+    if KERNEL_DEVICE:
+        yield request.getfixturevalue("gpu")
+    else:
+        with evaluating():
+            yield "cpu"
 
 
 @pytest.fixture(scope="session")

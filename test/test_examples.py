@@ -50,3 +50,11 @@ def test_trainer_with_lora_learns_and_saves_the_adapter(run, tmp_path):
     before, after = map(float, re.search(r"before (\S+), after (\S+)", output).groups())
     assert "linear_cross_entropy" in output and after < before - 0.1
     assert all(weight.any() for weight in load_file(adapter / "adapter_model.safetensors").values())
+
+
+@pytest.mark.parametrize("objective", ["grpo", "distill"])
+def test_a_fused_head_learns_and_agrees_with_the_plain_function(run, graphs, objective):
+    sizes = "--steps 20 --prompts 32 --width 32 --vocabulary 203".split()
+    output = run("train_heads.py", "--objective", objective, *sizes)
+    first, *_, last = map(float, re.findall(r"(\S+), and the plain function agrees", output))
+    assert last < 0.7 * first and "chunked" in output

@@ -12,7 +12,7 @@ from .elementwise import fused as elementwise
 from .expr.framing import ROW_STEPS, frame
 from .expr.numbers import Passed
 from .expr.outside import Reader, Watch
-from .expr.products import Product
+from .expr.products import Computed, Product
 from .expr.recording import Recording, Symbol
 from .expr.refusal import Unfusable, refuse
 from .expr.spellings import device_of
@@ -25,6 +25,8 @@ from .sequencing import MAX_ARGUMENTS, Call, sequence
 MIN_SUMMED_ROW = 32
 """From this width on, the row kernels take an elementwise function for the sake of its backward,
 in which they sum the gradients of broadcast arguments."""
+
+PRODUCT = "product"
 
 Entry = Callable[..., Any]
 """`entry(args, kwargs, *values)` answers a call, given the values that its reader has found."""
@@ -87,10 +89,13 @@ def steps_of(function: Callable[..., Any], *args: Any) -> tuple[list[str], torch
     watch = Watch([function, *args])
     recording = Recording(_device_of(args), watch.literals)
     results = [recording.symbol(apart(lambda: _record(watch, recording, [], ())))]
-    _check_steps(recording, may_multiply=False)
+    _check_steps(recording, may_multiply=True)
     check_results(recording, results, results)
-    steps = [term.node.op for term in recording.builder.needed([results[0].term])]
-    if any(step in ROW_STEPS for step in steps):
+    stored = [step.symbol for step in recording.steps if isinstance(step, Computed)]
+    steps = [term.node.op for term in recording.builder.needed([y.term for y in results + stored])]
+    if recording.steps:
+        steps.append(PRODUCT)
+    elif any(step in ROW_STEPS for step in steps):
         frame(recording, results)
     return steps, results[0].tensor.shape
 

@@ -26,8 +26,8 @@ from ..results import Row
 from . import curve, measuring, targets
 from .contenders import ALONE, CONTENDERS
 from .measuring import Job
+from .steps import HOST_BOUND, WORKLOADS
 from .turns import Turns
-from .workloads import HOST_BOUND, WORKLOADS
 
 CURVE = "curve"
 

@@ -39,6 +39,11 @@ def _enable(model: Any) -> Context:
     return tileops.enable
 
 
+def _patch_and_enable(model: Any) -> Context:
+    tileops.patch(model)
+    return tileops.enable
+
+
 def _compile(model: Any, backend: Any = "inductor") -> Context:
     model.compile(backend=backend)
     return contextlib.nullcontext
@@ -58,10 +63,11 @@ CONTENDERS: dict[str, Callable[[Any], Context]] = {
     "liger": _liger,
     "patch": _patch,
     "enable": _enable,
+    "patch+enable": _patch_and_enable,
     "compile": _compile,
     "backend": _backend,
     "patch+compile": _patch_and_compile,
 }
 COMPILED = {"compile", "patch+compile", "backend"}
-ALONE = {"enable", *COMPILED}
+ALONE = {"enable", "patch+enable", *COMPILED}
 """These leave traces in a process, so each gets its own. The others share one, and take turns."""

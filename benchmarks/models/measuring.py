@@ -16,8 +16,9 @@ from torch._dynamo.utils import counters
 
 from ..results import Row
 from .contenders import COMPILED, CONTENDERS, Context
+from .steps import WORKLOADS
 from .turns import COMPILING, Turns
-from .workloads import WORKLOADS, Size, Step
+from .workloads import Size, Step
 
 WARM_UPS, STEPS = 3, 5
 

@@ -27,9 +27,16 @@ class Target(NamedTuple):
 
 
 _TRAINING = ("llama", "qwen3", "gpt2")
+_STEPS = {"llama-step": 0.76, "qwen3-step": 0.48, "moe-step": 0.64, "bert-step": 0.74}
+_STEPS |= {"vit-step": 0.82, "sampling": 0.60}
 TARGETS = [
+    *(Target(name, "patch+enable", "ms", share, "eager") for name, share in _STEPS.items()),
+    Target("unet-step", "enable", "ms", 0.64, "eager"),
+    *(Target(name, "patch+compile", "ms", 1.02, "compile") for name in _STEPS),
+    *(Target(name, "patch", "ms", 0.87, "compile") for name in ("llama", "qwen3")),
     *(Target(name, "patch", "ms", 0.96, "liger") for name in ("llama", "qwen3")),
-    *(Target(name, "patch", "gib", 1.25, "liger") for name in ("llama", "qwen3")),
+    *(Target(name, "patch", "gib", 1.10, "liger") for name in ("llama", "qwen3")),
+    Target("gpt2", "patch", "ms", 1, "compile"),
     Target("gpt2", "patch", "ms", 0.65, "eager"),
     Target("decode", "patch", "ms", 0.85, "eager"),
     Target("curve", "patch", "distance", 1, "eager"),

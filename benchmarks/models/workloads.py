@@ -1,4 +1,4 @@
-"""The models, and what one timed step does with each."""
+"""Models that run forward and backward with no optimizer, or decode greedily."""
 
 import functools
 from collections.abc import Callable
@@ -31,7 +31,7 @@ class Workload(NamedTuple):
     contenders: tuple[str, ...]
 
 
-def _vocabulary(full: int, size: Size) -> int:
+def vocabulary_of(full: int, size: Size) -> int:
     return full if size == "full" else (512 if size == "tiny" else 4096) + full % 128
 
 
@@ -44,7 +44,7 @@ def _decoder(cls: Any, mlp: int, vocabulary: int, size: Size) -> Any:
         num_attention_heads=32,
         num_key_value_heads=8,
         head_dim=128 // shrink,
-        vocab_size=_vocabulary(vocabulary, size),
+        vocab_size=vocabulary_of(vocabulary, size),
         max_position_embeddings=4096,
     )
     return cls._from_config(config, dtype=torch.bfloat16)
@@ -58,7 +58,7 @@ def _gpt2(size: Size) -> Any:
     config = GPT2Config(
         n_layer=12 if size == "full" else 1,
         n_embd=48 if size == "tiny" else 768,
-        vocab_size=_vocabulary(50257, size),
+        vocab_size=vocabulary_of(50257, size),
         resid_pdrop=0.0,
         embd_pdrop=0.0,
         attn_pdrop=0.0,
@@ -75,14 +75,14 @@ def _llama_with_lora(size: Size) -> Any:
     return peft.get_peft_model(model, config, autocast_adapter_dtype=False)
 
 
-def _tokens(model: Any, *shape: int) -> Tensor:
+def tokens_for(model: Any, *shape: int) -> Tensor:
     generator = torch.Generator().manual_seed(0)
     return torch.randint(model.config.vocab_size, shape, generator=generator).to(model.device)
 
 
 def _training(batch: int, length: int, model: Any, size: Size, ignored: float = 0) -> Step:
     length = length // 32 if size == "tiny" else length
-    tokens = _tokens(model, batch, length)
+    tokens = tokens_for(model, batch, length)
     labels = tokens.clone()
     labels[:, : int(ignored * length)] = -100
     parameters = list(model.train().parameters())
@@ -98,14 +98,14 @@ def _training(batch: int, length: int, model: Any, size: Size, ignored: float = 
 
 
 def _generating(model: Any, size: Size) -> Step:
-    prompt = _tokens(model.eval(), 1, PROMPT)
+    prompt = tokens_for(model.eval(), 1, PROMPT)
     options = {"max_new_tokens": NEW_TOKENS, "min_new_tokens": NEW_TOKENS, "pad_token_id": 0}
     return lambda: model.generate(prompt, do_sample=False, **options)[0, PROMPT]
 
 
 def _generating_from_a_graph(model: Any, size: Size) -> Step:
     """The prompt runs as usual, and each further token is one replay."""
-    prompt = _tokens(model.eval(), 1, PROMPT)
+    prompt = tokens_for(model.eval(), 1, PROMPT)
     cache = StaticCache(model.config, max_cache_len=PROMPT + NEW_TOKENS)
     token = prompt[:, :1].clone()
 
@@ -137,7 +137,7 @@ _UNCOMPILED = ("eager", "liger", "patch")
 _OTHERS = ("enable", "compile", "patch+compile", "backend")
 _LONG = functools.partial(_training, 2, 4096)
 
-WORKLOADS = {
+PASSES = {
     "llama": Workload(_llama, _LONG, _UNCOMPILED + _OTHERS),
     "qwen3": Workload(_qwen3, _LONG, _UNCOMPILED + _OTHERS),
     "gpt2": Workload(_gpt2, functools.partial(_training, 8, 1024), ("eager", "patch", *_OTHERS)),
@@ -147,5 +147,3 @@ WORKLOADS = {
     ),
     "decode-graph": Workload(_llama, _generating_from_a_graph, _UNCOMPILED),
 }
-HOST_BOUND = {"gpt2", "decode", "decode-graph"}
-"""Their steps take up to twice as long while other processes keep the cores busy."""

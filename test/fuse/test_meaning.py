@@ -190,11 +190,11 @@ def counting(x):
 
 UNFUSABLE = {
     "cumsum": lambda x: x.cumsum(-1),
-    "matmul": lambda x: x @ x,
+    "bmm": lambda x: x[None].bmm(x[None]),
     "sum over dimensions other than the last": lambda x: x.sum(0),
     "branch on a tensor's value": lambda x: x if x.sum() > 0 else -x,
     "as a Python number": lambda x: x * x.max().item(),
-    "dropout": lambda x: F.dropout(x, 0.0),
+    "dropout": lambda x: x + 0 * F.dropout(x, 0.5),
     "randn_like": lambda x: x + 0 * torch.randn_like(x),
     "call of random": lambda x: x + 0 * random.random(),
     "call of append": lambda x: (CALLS.append(1), x * 2)[1],

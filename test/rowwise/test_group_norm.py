@@ -11,7 +11,7 @@ from torch.nn import functional as F
 import torch_tileops as tileops
 from support import FLOATS, KERNEL_DEVICE, meta, offset_copy
 from support.accuracy import check_accuracy
-from support.fused import check_fused, evaluating, with_gradients
+from support.fused import check_fused, with_gradients
 from support.ptx import instructions, ptx_of
 from support.serving import serving
 from torch_tileops.rowwise.groups.params import THREADS
@@ -50,15 +50,6 @@ def check(groups, *args, ours=tileops.group_norm):
         return partial(with_gradients, lambda x, *affine: function(x, groups, *affine))
 
     check_accuracy(step(ours), step(F.group_norm), *args)
-
-
-@pytest.fixture
-def graphs(request):
-    if KERNEL_DEVICE:
-        yield request.getfixturevalue("gpu")
-    else:
-        with evaluating():
-            yield "cpu"
 
 
 @each_layout

@@ -6,5 +6,12 @@
 `evaluate` runs a graph with PyTorch's ops, and `emit` in registers.
 """
 
+import threading
+
 tracers: set[int] = set()
 """The threads that are tracing. There a fused function is only a part of the one that calls it."""
+
+
+def is_being_traced() -> bool:
+    """Whether `fuse` is tracing the caller."""
+    return bool(tracers) and threading.get_ident() in tracers

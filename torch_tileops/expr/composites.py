@@ -33,6 +33,13 @@ def composite(*names: str) -> Callable[[Function], Function]:
     return register
 
 
+@composite()
+def dropout(input: Tensor, p: float = 0.5, training: bool = True) -> Tensor:
+    if not 0 <= p <= 1 or (training and p):
+        refuse("dropout that is active")
+    return input
+
+
 def _in_float32(function: Function) -> Function:
     """For a function whose result has the dtype of its first argument."""
     return lambda input, *args, **kwargs: narrowed(

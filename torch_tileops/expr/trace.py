@@ -70,8 +70,8 @@ AUTOCAST_WIDENS = frozenset(
     "binary_cross_entropy_with_logits".split()
     + ["rms_norm"] * compat.autocast_covers("rms_norm")
 )
-UNTRIED = ("group_norm", "layer_norm", "rms_norm", *FAST)
-"""They have a shape as an argument, or are not PyTorch's."""
+UNTRIED = ("dropout", "group_norm", "layer_norm", "rms_norm", *FAST)
+"""They draw random numbers, have a shape as an argument, or are not PyTorch's."""
 UNTRIED_STEPS = MOVES | PRODUCTS | TRANSPOSES
 
 

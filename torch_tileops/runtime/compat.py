@@ -42,6 +42,7 @@ wrapper_subclass: Any = Tensor._make_wrapper_subclass
 no_torch_function: Any = _C._disabled_torch_function_impl
 to_copy = torch.ops.aten._to_copy.default
 
+HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 MEMBERS = ("_parameters", "_buffers", "_modules")
 """The dictionaries in which a module keeps the attributes that are not in its own."""
 REPLICATE = "_replicate_for_data_parallel"

@@ -1,12 +1,15 @@
 """Tiny Hugging Face models, and how a patched one is compared with its twin."""
 
+import contextlib
 import copy
+from unittest import mock
 
 import torch
 import transformers
 
 import torch_tileops as tileops
 from support.recorder import Recorder
+from torch_tileops.integrations.patching import mlps
 
 VOCABULARY = 131
 _DECODER = {
@@ -85,7 +88,15 @@ def calls_of(function, *args, **kwargs):
     """The name and the arguments of each of our ops that a call reaches."""
     with Recorder() as recorder:
         function(*args, **kwargs)
-    return [(op._opname.lstrip("_").removesuffix("_forward"), a) for op, a, _ in recorder.calls]
+    calls = [(op._opname.lstrip("_").removesuffix("_forward"), a) for op, a, _ in recorder.calls]
+    return [("linear_cross_entropy" if name == "head" else name, a) for name, a in calls]
+
+
+@contextlib.contextmanager
+def fusing_every_mlp():
+    """Whatever its size and dtype."""
+    with mock.patch.multiple(mlps, MIN_MULTIPLICATIONS=1, has_16_bit_products=lambda _: True):
+        yield
 
 
 def ops_of(function, *args, **kwargs):

@@ -85,7 +85,7 @@ def test_a_subclass_is_replaced_only_if_it_computes_as_its_base():
 
     report = tileops.patch(nn.Sequential(Renamed(4), Transposing(4), nn.BatchNorm1d(4)))
     assert report.replaced == {"0": "layer_norm"}
-    assert "mT" in report.left["1"] and "BatchNorm1d" in report.left["2"]
+    assert "transpose" in report.left["1"] and "BatchNorm1d" in report.left["2"]
 
 
 class ScaleNorm(nn.Module):

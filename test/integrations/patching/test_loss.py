@@ -56,7 +56,7 @@ def test_ignored_tokens_stay_out_of_the_head(counted, rows):
     (model, patched), inputs = twins(tiny_model()), batch(2, 256)
     inputs["labels"][:, :-counted] = -100
     assert_same(step(patched, inputs), step(model, inputs))
-    assert len(dict(calls_of(patched, **inputs))["linear_cross_entropy"][0]) == rows
+    assert len(dict(calls_of(patched, **inputs))["linear_cross_entropy"][1][0]) == rows
 
 
 def test_a_batch_without_labels_has_zero_gradients():

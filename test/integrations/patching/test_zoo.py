@@ -139,16 +139,16 @@ def test_kinds_can_be_included_and_excluded():
     report = tileops.patch(patched, exclude=["norm", "loss"])
     assert ops_of(patched, **inputs) == {"rope", "swiglu"}
     kinds = [line.split()[0] for line in str(report).splitlines()]
-    assert kinds == ["activation", "mask", "rope", "sample", "left"]
+    assert kinds == ["mask", "mlp", "rope", "sample", "left"]
     assert_same(step(patched, inputs), step(model, inputs))
-    with pytest.raises(ValueError, match=r"norm, activation.* but got 'mlp'"):
-        tileops.patch(patched, include=["mlp"])
+    with pytest.raises(ValueError, match=r"norm, mlp.* but got 'attention'"):
+        tileops.patch(patched, include=["attention"])
 
 
 @pytest.mark.parametrize("model_type", ["cohere", "gpt_oss", "qwen3_next", "bert"])
 def test_kernels_serve_the_replacements_as_accurately_as_eager(gpu, model_type):
     model, inputs = tiny(model_type)
-    model.config._experts_implementation = "eager"
+    model.config._experts_implementation = "eager"  # These are float32.
     model, patched = twins(model.to(gpu))
     inputs = {name: x.to(gpu) for name, x in inputs.items()}
     before = tileops.stats()

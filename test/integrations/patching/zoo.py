@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import torch
 import transformers
-from integrations.patching.models import ops_of
+from integrations.patching.models import fusing_every_mlp, ops_of
 from transformers.models.auto import modeling_auto as auto
 
 import torch_tileops as tileops
@@ -153,7 +153,7 @@ def check(task, model_type):
             return Outcome(is_built=False, note=reason)
         try:
             report = tileops.patch(patched)
-            with evaluating():
+            with evaluating(), fusing_every_mlp():
                 wrong = differences(outcome_of(patched, inputs), expected)
             is_fused = "linear_cross_entropy" in ops_of(patched, **inputs)
         except Exception as error:

@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 __all__ = ["patch", "unpatch"]
 
-KINDS = ("norm", "activation", "rope", "mask", "loss", "linear", "sample")
+KINDS = ("norm", "mlp", "experts", "activation", "rope", "mask", "loss", "linear", "sample")
 
 Names = str | Iterable[str] | None
 
@@ -25,7 +25,8 @@ def patch(
     """Make this one model use our ops, in place, and report what was replaced and what was left.
 
     Modules are recognised by what their `forward` computes. `include` and `exclude` name kinds of
-    replacement: "norm", "activation", "rope", "mask", "loss", "linear" and "sample".
+    replacement: "norm", "mlp", "experts", "activation", "rope", "mask", "loss", "linear" and
+    "sample".
 
     In training mode with labels the logits are computed only if something reads them, which must
     be before the weights change. With `keep_logits` they are computed at once. To change that

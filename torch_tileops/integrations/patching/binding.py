@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
+from ...expr import is_being_traced
 from ...runtime.compat import has_hooks
 from . import handles
 from .handles import Handle
@@ -154,7 +155,7 @@ def _switching(original: Forward, replacement: Replacement, bypassed: tuple[Any,
         original, faster, when_compiled, bypassed = _SWITCHES[key]
         current = type(self).forward  # Other tools swap a module's class, or its forward.
         if current is original and getattr(self, PATCHED, False):
-            if when_compiled or not is_dynamo_compiling():
+            if when_compiled if is_dynamo_compiling() else not is_being_traced():
                 for owner, name, function in bypassed:
                     if getattr(owner, name) is not function:
                         break

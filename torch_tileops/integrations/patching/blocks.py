@@ -1,6 +1,6 @@
 """Replacements for the norms and the MLP of a Hugging Face decoder layer.
 
-They call every projection as a module, so adapters, hooks and sharding see what they saw before.
+These MLPs call each projection as a module, so adapters, hooks and sharding work as before.
 Arguments keep the names that the originals have.
 """
 
@@ -43,7 +43,7 @@ def _offset_norm(self: Any, x: Tensor) -> Tensor:
     return ops.rms_norm(x, x.shape[-1:], self.weight, self.eps, weight_offset=1, out_dtype=x.dtype)
 
 
-def _kind_of(activation: nn.Module) -> str | None:
+def kind_of(activation: nn.Module) -> str | None:
     """None if the activation has to be called."""
     kind = ACTIVATIONS.get(type(activation))
     return None if kind is None or is_watched(activation) else kind
@@ -54,19 +54,19 @@ def _gated(kind: str, gate: Tensor, up: Tensor) -> Tensor:
 
 
 def _gated_mlp(self: Any, x: Tensor) -> Tensor:
-    if not (kind := _kind_of(self.act_fn)):
+    if not (kind := kind_of(self.act_fn)):
         return type(self).forward(self, x)
     return self.down_proj(_gated(kind, self.gate_proj(x), self.up_proj(x)))
 
 
 def _packed_mlp(self: Any, hidden_states: Tensor) -> Tensor:
-    if not (kind := _kind_of(self.activation_fn)):
+    if not (kind := kind_of(self.activation_fn)):
         return type(self).forward(self, hidden_states)
     return self.down_proj(_gated(kind, *self.gate_up_proj(hidden_states).chunk(2, -1)))
 
 
 def _mlp(self: Any, hidden_states: Tensor) -> Tensor:
-    if not (kind := _kind_of(self.act)):
+    if not (kind := kind_of(self.act)):
         return type(self).forward(self, hidden_states)
     x = self.c_fc(hidden_states)
     return self.dropout(self.c_proj(ops.silu(x) if kind == SILU else ops.gelu(x, kind)))
@@ -84,7 +84,7 @@ def _mlp_of(forward: Forward, attribute: str, *ops: str) -> Replacement:
     def op_of(mlp: nn.Module) -> str:
         return _op_for(getattr(mlp, attribute), *ops)
 
-    return Replacement("activation", forward, op_of, bypasses=bypasses, absorbs=attribute)
+    return Replacement("mlp", forward, op_of, bypasses=bypasses, absorbs=attribute)
 
 
 NORM = Replacement("norm", _norm, lambda _: "rms_norm", bypasses=((torch, "rsqrt"),))

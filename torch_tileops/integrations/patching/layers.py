@@ -13,7 +13,7 @@ PLAIN = (nn.Parameter, Tensor)
 """Subclasses, such as quantised and sharded weights, know PyTorch's ops and not ours."""
 
 
-def _has_16_bit_products(weight: Tensor) -> bool:
+def has_16_bit_products(weight: Tensor) -> bool:
     if weight.dtype == torch.float32:
         return weight.is_cuda and torch.is_autocast_enabled("cuda")
     return weight.dtype in HALVES
@@ -29,7 +29,7 @@ def _rms_norm(self: nn.RMSNorm, x: Tensor) -> Tensor:
 
 def _linear(self: nn.Linear, input: Tensor) -> Tensor:
     weight, bias = self.weight, self.bias
-    if type(weight) in PLAIN and type(input) in PLAIN and _has_16_bit_products(weight):
+    if type(weight) in PLAIN and type(input) in PLAIN and has_16_bit_products(weight):
         return ops.linear(input, weight, bias)
     return F.linear(input, weight, bias)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from . import blocks, loss, masks, own_loss, rope
+from . import blocks, experts, loss, masks, own_loss, rope
 from .binding import Replacement, Unfit, is_as_shipped
 from .code import is_same_code
 
@@ -30,6 +30,8 @@ def replacement_for(module: nn.Module) -> Replacement | None:
         known = _shipped(name)
         if is_as_shipped(known.forward) and is_same_code(cls.forward, known.forward, (cls, known)):
             return replacement
+    if found := experts.replacement_for(module):
+        return found
     owner = next(base for base in cls.__mro__ if "forward" in vars(base))
     is_theirs = owner.__module__.startswith("transformers.models.")
     if hasattr(cls, "loss_function") and "labels" in inspect.signature(cls.forward).parameters:

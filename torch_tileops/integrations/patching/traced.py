@@ -13,8 +13,8 @@ from torch import nn
 from ...expr.framing import ROW_STEPS
 from ...expr.refusal import Unfusable
 from ...fuse import fuse
-from ...fusing import steps_of
-from ...runtime.compat import MEMBERS
+from ...fusing import PRODUCT, steps_of
+from ...runtime.compat import HOOKS, MEMBERS
 from .binding import Forward, Replacement, Unfit
 
 PROBE = (2, 3)
@@ -50,13 +50,13 @@ def _try(module: nn.Module, tensors: list[torch.Tensor]) -> Replacement | str | 
     shape = shape or getattr(module, "normalized_shape", (WIDTH,))
     try:
         inputs = [torch.empty(*PROBE, *shape, dtype=dtype, device="meta") for _ in range(count)]
-        steps, result = steps_of(forward, _on_meta(module), *inputs)
+        steps, result = steps_of(forward, on_meta(module), *inputs)
     except (Unfusable, Exception) as error:
         reason = f"fuse cannot take {error}"
         if not isinstance(error, Unfusable):
             reason = "it does not take rows of its weight's shape"
         return reason if is_named_norm(module) else None
-    if not inputs or result != inputs[0].shape:
+    if not inputs or result != inputs[0].shape or PRODUCT in steps:
         return None
     if any(step in ROW_STEPS for step in steps):
         return _fused(forward, "norm")
@@ -69,16 +69,24 @@ def is_named_norm(module: nn.Module) -> bool:
     return any("Norm" in cls.__name__ for cls in type(module).__mro__)
 
 
-def _on_meta(module: nn.Module) -> nn.Module:
-    """A copy with plain tensors, wherever the module's are and however they are sharded."""
+def on_meta(module: nn.Module) -> nn.Module:
+    """A copy with plain tensors and no hooks, wherever the module's are, or their shards."""
     twin = object.__new__(type(module))
     vars(twin).update(vars(module))
+    vars(twin).pop("forward", None)
     for members in MEMBERS:
         vars(twin)[members] = {
-            name: x if x is None else torch.empty(x.shape, dtype=x.dtype, device="meta")
-            for name, x in vars(module)[members].items()
+            name: x if x is None else _like(x) for name, x in vars(module)[members].items()
         }
+    for hooks in HOOKS:
+        vars(twin)[hooks] = {}
     return twin
+
+
+def _like(x: Any) -> Any:
+    if isinstance(x, nn.Module):
+        return on_meta(x)
+    return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
 @functools.cache

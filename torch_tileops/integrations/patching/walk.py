@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from . import binding, layers, own_loss, traced
+from . import binding, layers, mlps, own_loss, traced
 from .binding import KEEP_LOGITS, Replacement, Unfit
 from .handles import PROCESSORS
 from .report import Report
@@ -121,6 +121,8 @@ def _replacement_for(module: nn.Module, tried: dict[Any, Any]) -> Replacement | 
         found = own_loss.replacement_for(module)
     if is_custom and not found:
         found = traced.replacement_for(module, tried)
+    if (is_custom or owner is nn.Sequential) and (not found or found.kind == "mlp"):
+        found = mlps.replacement_for(module, found, tried)
     if not found and traced.is_named_norm(module) and next(module.children(), None) is None:
         raise Unfit(f"{cls.__name__} is not a norm over the last dimensions")
     return found
