@@ -14,7 +14,7 @@ from .curves import ELEMENTS, ROW_OPS, K, M
 from .results import Results, Row
 from .tables import WAYS, WORKLOAD_NAMES, peer_name
 
-COLOURS = dict(zip((OURS, *PEERS), ("C3", "C7", "C9", "C0", "C2", "C1"), strict=True))
+COLOURS = dict(zip((OURS, *PEERS), ("C3", "C7", "C9", "C0", "C5", "C2", "C1"), strict=True))
 COLOURS["fuse"] = "C4"
 WAY_COLOURS = dict(zip(WAYS, ("C7", "C1", "C6", "C3", "C0", "C4", "C5"), strict=True))
 STYLE: Any = {

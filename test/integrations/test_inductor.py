@@ -96,5 +96,5 @@ def test_a_graph_from_other_sources_is_not_served_from_the_cache(monkeypatch, tm
         return traced["autograd_cache_hit"], lowered["fxgraph_cache_hit"]
 
     assert not any(hits()) and all(hits())
-    monkeypatch.setattr(inductor, "sources_fingerprint", lambda: "another release")
+    monkeypatch.setattr(inductor.sources, "of_package", lambda: "another release")
     assert not any(hits())

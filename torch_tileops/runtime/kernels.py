@@ -17,7 +17,7 @@ from typing import NamedTuple
 import torch
 
 from ..primitives.hardware import TABLE_WORDS
-from . import counters, launcher, store
+from . import counters, launcher, sources, store
 from .geometry import Gpu
 from .plan import Binary, KernelSpec, Launch
 
@@ -83,8 +83,9 @@ def _try_loading(spec: KernelSpec, gpu: Gpu, device: int, op: str) -> Kernel | s
 
 def binary(spec: KernelSpec, arch: int, op: str) -> Binary:
     """From disk if it is there, so that a warm cache needs no CuTeDSL."""
-    start = f"{spec.name}-{_release_tag(arch)}"
-    end = f"{store.fingerprint([repr(spec).encode()])}.kernel"
+    start = f"{spec.name}-{_tag(spec.module, arch)}"
+    made_from = repr(spec), sources.of_modules(*sorted(sources.modules_in(spec.config)))
+    end = f"{store.fingerprint(map(str.encode, made_from))}.kernel"
     for major in CUDA_MAJORS:
         runs = launcher.cuda_major is None or major <= launcher.cuda_major
         if runs and (entry := store.read(store.folder() / f"{start}-cu{major}-{end}")):
@@ -99,11 +100,12 @@ def binary(spec: KernelSpec, arch: int, op: str) -> Binary:
 
 def cached_for(arch: int) -> list[Path]:
     """The entries on disk that this release can use."""
-    return list(store.folder().glob(f"*-{_release_tag(arch)}-*.kernel"))
+    tags = {_tag(module, arch) for module in sources.kernel_modules()}
+    return [path for tag in tags for path in store.folder().glob(f"*-{tag}-*.kernel")]
 
 
-def _release_tag(arch: int) -> str:
-    return f"sm_{arch}-{sources_fingerprint()}"
+def _tag(module: str, arch: int) -> str:
+    return f"sm_{arch}-{sources.of_modules(module)}"
 
 
 def compile_spec(spec: KernelSpec, arch: int, op: str) -> Binary:
@@ -147,10 +149,3 @@ def load(compiled: Binary, gpu: Gpu, device: int) -> Kernel:
     fields = [FIELDS.get(size, "q") for size in compiled.param_bytes]
     params = struct.Struct("".join(fields))
     return Kernel(handle, params, compiled.shared_bytes, overlaps)
-
-
-@functools.cache
-def sources_fingerprint() -> str:
-    """Covers the whole package, since any module may be imported by a kernel."""
-    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
-    return store.fingerprint(path.read_bytes() for path in sources)

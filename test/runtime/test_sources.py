@@ -1,0 +1,37 @@
+"""A cached kernel depends on all the code that made it, and on no other kernel."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from torch_tileops.cli.precompile import FAMILIES, kernels_of
+from torch_tileops.runtime import kernels, sources
+from torch_tileops.runtime.geometry import TYPICAL_GPUS
+
+
+def files_of(spec):
+    return sources.files_behind([spec.module, *sources.modules_in(spec.config)])
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_file_that_runs_in_a_compile_is_in_the_kernels_key(family):
+    specs = {spec.module: spec for spec in kernels_of(family, TYPICAL_GPUS[90], [torch.bfloat16])}
+    spec, ran = specs[max(specs)], set()
+    assert set(specs) <= set(sources.kernel_modules())
+    __import__(spec.module), __import__("torch_tileops.runtime.compiler")
+    sys.settrace(lambda frame, *_: ran.add(frame.f_code.co_filename))
+    try:
+        kernels.compile_spec(spec, 90, "test")
+    finally:
+        sys.settrace(None)
+    ours = {Path(name) for name in ran if Path(name).is_relative_to(sources.ROOT)}
+    assert len(ours) > 4 and ours - files_of(spec) == {Path(kernels.__file__)}
+
+
+def test_a_kernel_does_not_depend_on_another_familys():
+    files = sources.files_behind(["torch_tileops.gemm.kernel_wgmma"])
+    names = {str(path.relative_to(sources.ROOT)) for path in files}
+    assert {"gemm/epilogue_wgmma.py", "primitives/pipeline.py", "runtime/compiler.py"} <= names
+    assert [name for name in names if "/kernel_" in name] == ["gemm/kernel_wgmma.py"]
