@@ -62,3 +62,8 @@ def test_only_compat_uses_private_modules_of_pytorch():
         text = path.read_text().replace("torch.ops._tileops", "").replace("torch.ops.tileops._", "")
         found = re.findall(r"\btorch(?:\.\w+)*\._[A-Za-z]\w*", text)
         assert not found or path.name == "compat.py", f"{path} uses {found}"
+
+
+def test_no_kernel_reads_the_block_size_that_a_compiler_gets_wrong():
+    sources = PACKAGE.rglob("*.py")
+    assert [path.name for path in sources if "arch.block_dim" in path.read_text()] == []

@@ -63,6 +63,7 @@ def check(args, biases=(), **options):
         {"tokens": 1},
         {"tokens": 37, "hidden": 35, "inner": 13, "k": 3},
         {"tokens": 700, "experts": 40, "k": 9, "dtype": torch.float16},
+        {"tokens": 2100, "k": 4},  # The routing's CTAs have 1,024 threads.
     ],
     ids=str,
 )

@@ -54,6 +54,15 @@ def test_groups_along_k_and_their_gradients_are_exact(ends, flipped, route, devi
 
 
 @pytest.mark.cuda
+def test_groups_along_k_touch_nothing_ahead_of_an_operand(gpu):
+    """Tensors of this size start an allocation of the driver's."""
+    a, b = (torch.ones(2**15, width, device=gpu, dtype=torch.bfloat16) for width in (1024, 512))
+    offs = torch.tensor([3, 70, 198], dtype=torch.int32, device=gpu)
+    sums = tileops.grouped_mm(a.T, b, offs=offs)
+    assert [own.unique().tolist() for own in sums] == [[3], [67], [128]]
+
+
+@pytest.mark.cuda
 def test_many_tiles_for_each_multiprocessor_are_exact(gpu):
     ends = torch.randint(20_000, (40,)).sort().values.tolist()
     check(

@@ -79,14 +79,13 @@ def test_scaled_mm_is_as_accurate_as_eagers(kinds, m, n, k, gpu):
     ):
         args = a, b.T, *[torch.rand(shape, device=gpu) + 0.5 for shape in shapes], *extra
         truth = plain.scaled_mm(*args, out_dtype=torch.float64)
-        for options in ({"out_dtype": dtype, "use_fast_accum": flag} for flag in (False, True)):
-            eager = (
-                torch._scaled_mm(*args, **options)
-                if kinds[0] == E4M3 or not extra
-                else truth.to(dtype)
-            )
-            if kinds[0] == E4M3 or not options["use_fast_accum"]:
-                assert_accurate(tileops.scaled_mm(*args, **options), eager, truth)
+        for is_fast in (False, True):
+            # cuBLAS has no kernel for some of these with a scale for each row.
+            one = torch.ones((), device=gpu)
+            sums = torch._scaled_mm(a, b.T, one, one, None, None, torch.float32, is_fast)
+            eager = (sums * args[2] * args[3] + sum(extra)).to(dtype)
+            ours = tileops.scaled_mm(*args, out_dtype=dtype, use_fast_accum=is_fast)
+            assert_accurate(ours, eager, truth)
 
 
 def test_a_long_fp8_sum_keeps_its_small_terms(device):

@@ -1,4 +1,4 @@
-"""Estimates of GPU time, in microseconds. The constants are fitted to random shapes on an H100.
+"""Estimates of GPU time, in microseconds. The constants are an H100's.
 
 `python -m benchmarks.refit` fits `RATES` again, and `benchmarks.sweep_matmul` checks the decisions.
 """
@@ -20,31 +20,31 @@ class Rates(NamedTuple):
 
     launch: float = 2.21
     """Of a kernel with next to nothing to do."""
-    pair_m: float = 0.3
-    pair_n: float = 0.05
+    pair_m: float = 0.118
+    pair_n: float = 0.0649
     """More for one in clusters along M, or along N."""
-    read: float = 3.3e-7
-    write: float = 3.3e-7
+    read: float = 3.38e-7
+    write: float = 2.82e-7
     """For each byte of the GPU's memory."""
-    reread: float = 0.1
+    reread: float = 0.228
     """The share that is read again, of an operand that many clusters want."""
     tensor: float = 1.92e-5
     """A step, for each element of the tile."""
-    boost: float = 0.2
+    boost: float = 0.103
     """The share of that which a higher clock saves, times the share of idle multiprocessors."""
-    least: float = 0.067
+    least: float = 0.0884
     """No step is shorter."""
-    load: float = 1.44e-3
+    load: float = 0.00125
     """For each line of a box, while every multiprocessor loads."""
-    straddle: float = 1.54
-    multicast: float = 0.79
+    straddle: float = 2.08
+    multicast: float = 0.497
     """Factors on that, for a line that spans two in the L2, and for one that a pair shares."""
-    store: float = 2.2e-5
+    store: float = 2.26e-5
     """For each byte that a tile's epilogue moves."""
-    exposed: float = 0.49
+    exposed: float = 0.69
     """The share of an epilogue that ping-pong does not hide."""
-    merge: float = 0.4
-    partial: float = 7.6e-7
+    merge: float = 0.825
+    partial: float = 4.65e-7
     """The second launch, and each byte of the partial sums."""
 
 
@@ -109,7 +109,7 @@ def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling]
         height, waves = min(rows, m), ceil_div(ctas, sms)
         of_b = width * b_line
         if width % line and not p.b.k_major:
-            of_b = line * ceil_div(width, line) * rates.load * rates.straddle
+            of_b = line * ceil_div(width, line) * b_line
         loads = a_line * (min(rows, p.m) if p.a.k_major else rows) * rates.multicast**pair_n
         loads += of_b * products * widening * rates.multicast**pair_m
         tensor = rates.tensor * rows * columns * (1 - rates.boost * (1 - ctas / (waves * sms)))

@@ -24,8 +24,6 @@ from .epilogue import Cell, address_in, evaluate, load_cell, values_of
 from .params import (
     COLUMN,
     GROUP,
-    HALF_BYTES,
-    LINE_BYTES,
     NUMBER,
     PAIRS,
     ROW,
@@ -96,38 +94,10 @@ def prepare(config: WgmmaConfig, sink: Sink, blocks: list[Block], staging: Value
         elif read == ROW:
             rows = [(block, (lane >> 2) + down) for block in blocks for down in (0, HALF)]
             cells = [Cell(block.line + at, Int32(0), at < block.rows) for block, at in rows]
-        elif read == VECTORS:
-            _prefetch(config, sink.operands[i], blocks)
         early.append([load_cell(epilogue, sink, i, cell) for cell in cells])
     for number in range(config.ahead):
         _fetch(config, sink, blocks, number, staging)
     return early
-
-
-def _prefetch(config: WgmmaConfig, view: View, blocks: list[Block]) -> None:
-    half, row = divide_unsigned(cute.arch.lane_idx(), WARP_ROWS)
-    line = LINE_BYTES // HALF_BYTES
-    if config.knobs[0] == 0:
-        return
-    if config.knobs[0] == 2:
-        from ..primitives.ptx import inline
-
-        for i in range(0, len(blocks), 2):
-            block, down = blocks[i], row + half * STRIP_ROWS
-            address = address_in(view, block.line + down, 0) + Int64(block.column) * HALF_BYTES
-            ok = (down < block.rows) & (block.columns > 0) & (half < len(blocks))
-            inline(
-                "@$2 cp.async.bulk.prefetch.L2.global [$0], $1;",
-                [],
-                [address, block.columns * 2, ok],
-                pure=False,
-            )
-        return
-    for block in blocks:
-        for start in range(0, config.tile.columns, 2 * line):
-            at = start + half * line
-            address = address_in(view, block.line + row, 0) + Int64(block.column + at) * HALF_BYTES
-            async_copy.prefetch_line(address, (row < block.rows) & (at < block.columns))
 
 
 def _fetch(

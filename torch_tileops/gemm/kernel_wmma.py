@@ -84,7 +84,7 @@ def wmma_kernel(p: WmmaParams, setup: Constexpr) -> None:
 def _streams(config: WmmaConfig, p: WmmaParams, item: scheduler.Item, ring: Any) -> list[Any]:
     spans = (item.row, item.row_stop), (item.column, p.sink.n)
     return [
-        wmma_streams.stream_of(config, i, p.operands[i], item.batch, *spans[operand], ring)
+        wmma_streams.stream_of(config, i, p.operands[i], item, *spans[operand], ring)
         for i, operand in enumerate(config.operands)
     ]
 

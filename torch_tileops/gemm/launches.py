@@ -42,7 +42,6 @@ CTA_RESERVE = 512
 """A multiprocessor has 1 KiB more than one CTA may use, and reserves as much for each CTA."""
 MAX_MERGE_SHIFT = 4
 """With 16 lanes on the splits, a warp still reads whole 32-byte sectors."""
-KNOBS = 1, (1, 0)
 
 
 def multiply(gpu: Gpu, p: Problem, route: str, tiles: Tiling, builder: PlanBuilder) -> list[Launch]:
@@ -132,7 +131,6 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
         *shape[3:],
         p.grouping,
         p.promotes,
-        *KNOBS,
     )
 
     a_rows = min(rows, p.m) if a.k_major else rows
@@ -180,13 +178,9 @@ def _operand_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:
 def _ragged_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:
     """An MN-major operand, of which a box may be cut short at any line.
 
-    Both outer dimensions step by one line, and the first is only one box long. To get the `count`
-    lines that end at `end`, and zeros after them, start `count` before its edge, at `end`.
+    Both outer dimensions step by one line, and the first is only one box long. To get zeros and
+    then the `count` lines from `start`, let the box end at `count` in the first, at `start`.
     """
-    view, line, pitch = (
-        _operand_map(x, rows, is_shared),
-        LINE_BYTES // x.itemsize,
-        x.line_stride * x.itemsize,
-    )
-    base, sizes = view.base + -line * pitch, (x.length, line, x.lines + 1)
-    return dataclasses.replace(view, base=base, sizes=sizes, strides=(pitch, pitch))
+    view, pitch = _operand_map(x, rows, is_shared), x.line_stride * x.itemsize
+    sizes = x.length, LINE_BYTES // x.itemsize, x.lines
+    return dataclasses.replace(view, sizes=sizes, strides=(pitch, pitch))

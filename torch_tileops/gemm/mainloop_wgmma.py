@@ -58,7 +58,7 @@ def _load_stage(
             depth = k + i * config.line
             if config.grouping == ALONG_K:  # See `launches._ragged_map`.
                 wanted = cutlass.max(cutlass.min(item.k_stop - depth, config.line), 0)
-                depth, batch = config.line - wanted, depth + wanted
+                depth, batch = wanted - config.line, depth
             for product in range(config.epilogue.products if operand else 1):
                 tile, view = (
                     tiles[i][operand] + (product * rows + line) * LINE_BYTES,

@@ -160,9 +160,6 @@ class WgmmaConfig(NamedTuple):
     grouping: str = ""
     promotes: bool = False
     """Sums leave the tensor cores after each line, since those of fp8 lose bits in there."""
-    ahead: int = 1
-    """The spans of an operand that are on their way while the epilogue works on one."""
-    knobs: tuple[int, int] = (1, 0)
 
     @property
     def line(self) -> int:
@@ -206,7 +203,12 @@ class WgmmaConfig(NamedTuple):
             GROUP,
         }
         is_roomy = self.strips * self.strip_sums <= ROOMY_SUMS
-        return self.knobs[1] or (64 if is_light and is_roomy else 32)
+        return 64 if is_light and is_roomy else 32
+
+    @property
+    def ahead(self) -> int:
+        """The spans of each operand that are on their way. Their buffers shorten the ring."""
+        return 2 if self.epilogue.reads.count(VECTORS) <= 2 else 1
 
     @property
     def buffer_bytes(self) -> int:

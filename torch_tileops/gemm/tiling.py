@@ -10,6 +10,7 @@ from .params import (
     ALONG_M,
     HALF_BYTES,
     LINE_BYTES,
+    STRIP_ROWS,
     VECTOR,
     WMMA_PADDING,
     Shape,
@@ -26,43 +27,36 @@ ALONE, PAIRINGS = (0, 0), ((0, 0), (1, 0), (0, 1))
 
 SHAPES = (
     Shape(128, 256, 1, 2),
+    Shape(128, 128, 1, 2),
+    Shape(128, 128, 1, 1, 2),
+    Shape(64, 128, 2, 1),
+    Shape(64, 64, 2, 1),
+    Shape(64, 32, 4, 1),
+    Shape(128, 192, 1, 1, 2),
+    Shape(128, 144, 1, 1, 2),
     Shape(128, 224, 1, 2),
     Shape(128, 192, 1, 2),
     Shape(128, 160, 1, 2),
-    Shape(128, 144, 1, 2),
-    Shape(128, 128, 1, 2),
     Shape(128, 96, 1, 2),
     Shape(192, 192, 1, 3),
     Shape(192, 128, 1, 3),
     Shape(192, 96, 1, 3),
-    Shape(128, 192, 1, 1, 2),
-    Shape(128, 160, 1, 1, 2),
-    Shape(128, 144, 1, 1, 2),
-    Shape(128, 128, 1, 1, 2),
-    Shape(128, 96, 1, 1, 2),
-    Shape(64, 128, 2, 1),
-    Shape(64, 64, 2, 1),
-    Shape(64, 32, 4, 1),
 )
 """Of WGMMA. The odd widths fill the last wave. Small tiles are deep, to pay for fewer barriers."""
+GENERAL = 6
+"""To save compiles, only so many take splits of K, or results that are not 16-bit vectors."""
 PROMOTING_SHAPES = (
     Shape(256, 128, 1, 2),
     Shape(128, 192, 1, 2),
-    Shape(128, 160, 1, 2),
     Shape(128, 128, 1, 2),
-    Shape(128, 112, 1, 2),
-    Shape(192, 128, 1, 3),
-    *[shape for shape in SHAPES if shape.rows == 64],
+    *SHAPES[3:6],
 )
 """These leave registers for a second set of sums."""
 WIDENING_SHAPES = (
     Shape(128, 256, 1, 2),
-    Shape(192, 128, 1, 3),
     Shape(128, 128, 1, 2),
     Shape(128, 64, 1, 2),
-    Shape(128, 16, 1, 2),
     Shape(128, 16, 2, 2),
-    Shape(64, 16, 2, 1),
 )
 """The weight is A, and the tokens are the columns."""
 
@@ -95,7 +89,11 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
     found, (batch, m, k), n, sms, b_is_k_major = [], p.typical, p.n, gpu.sms, p.b.k_major
     estimate, products, line = costs.wgmma_model(gpu, p), len(p.bs), LINE_BYTES // p.a.itemsize
     widens = p.a.itemsize < p.b.itemsize
-    for shape in WIDENING_SHAPES if widens else PROMOTING_SHAPES if p.promotes else SHAPES:
+    is_usual = all(
+        y.dtype.itemsize == HALF_BYTES and not y.alignment(n) % VECTOR for y in p.results
+    )
+    usual = SHAPES if is_usual else SHAPES[:GENERAL]
+    for shape in WIDENING_SHAPES if widens else PROMOTING_SHAPES if p.promotes else usual:
         tile = Tile(shape.rows, shape.columns // products, shape.lines * line)
         rows, columns, depth = tile
         # MN-major tiles come in whole boxes, and a gate's two must lie side by side.
@@ -105,7 +103,8 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
         down, across = math.ceil(batch * p.row_tiles(rows)), ceil_div(n, columns)
         if shape.turns > 1 and down * across <= sms:
             continue
-        most = min(sms // (down * across), ceil_div(k, depth)) if may_split else 1
+        can_split = may_split and (widens or shape in SHAPES[:GENERAL])
+        most = min(sms // (down * across), ceil_div(k, depth)) if can_split else 1
         for splits in (1, most) if most > 1 else (1,):
             width, stacked = columns, down * splits
             if widens:
@@ -114,7 +113,8 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
                 waves = ceil_div(stacked * across, sms)
                 width = VECTOR * ceil_div(n, waves * sms // stacked * VECTOR)
                 width = min(max(width, MIN_WIDTH), n, columns)
-            may_pair = gpu.max_cluster > 1 and m >= rows and width == columns
+            # The smallest tiles lose by waiting for each other as often as they gain.
+            may_pair = gpu.max_cluster > 1 and m >= rows > STRIP_ROWS and width == columns
             for pairs in PAIRINGS if may_pair else (ALONE,):
                 if pairs == ALONE or (m > rows and p.grouping != ALONG_M, across > 1)[pairs[1]]:
                     tiling = Tiling(0, tile, width, splits, pairs, shape)

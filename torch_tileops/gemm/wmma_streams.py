@@ -20,15 +20,16 @@ from ..primitives.hardware import VECTOR_BYTES, WARP
 from ..primitives.memory import load_shared, store_shared
 from ..primitives.ptx import Value, address_of
 from .params import HALF_BYTES, VECTOR, Lines, WmmaConfig
+from .scheduler import Item
 
 
 class Stream(NamedTuple):
     """A thread's share of an operand's tiles: the same place in every few lines."""
 
     source: Value
-    """The aligned address at or before its first element at K = 0."""
+    """The address of its first element at K = 0, less `shift`."""
     shift: Value
-    """The bytes between the two. Its lines are a multiple of 8 apart, so all have the same."""
+    """Its first element's bytes into a vector. Its lines are a multiple of 8 apart: all agree."""
     is_shifted: Value
     ends_line: Value
     line_bytes: Value
@@ -55,7 +56,7 @@ def _own_lines(config: WmmaConfig, operand: int) -> range:
 
 
 def stream_of(
-    config: WmmaConfig, position: int, x: Lines, batch: Value, row: Value, rows: Value, ring: Any
+    config: WmmaConfig, position: int, x: Lines, item: Item, row: Value, rows: Value, ring: Any
 ) -> Stream:
     operand = config.operands[position]
     length = config.lines(operand)[1]
@@ -64,8 +65,11 @@ def stream_of(
         row, row_stride, k, k_stride = row + line, x.line_stride, place, Int64(1)
     else:
         row, row_stride, k, k_stride = row + place, Int64(1), line, x.line_stride
-    source = x.address + (batch * x.batch_stride + row * row_stride + k * k_stride) * HALF_BYTES
-    shift = Int32(source) & (VECTOR_BYTES - 1) if config.is_shifted else Int32(0)
+    source = (
+        x.address + (item.batch * x.batch_stride + row * row_stride + k * k_stride) * HALF_BYTES
+    )
+    first = source + item.k_start * k_stride * HALF_BYTES  # A group may start at any line.
+    shift = Int32(first) & (VECTOR_BYTES - 1) if config.is_shifted else Int32(0)
     target = ring + (config.start(position) + line * config.pitch(operand) + place)
     return Stream(
         source=source - shift,

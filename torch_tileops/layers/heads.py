@@ -7,6 +7,7 @@ finds. Otherwise the backward pass makes the logits again.
 """
 
 import functools
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -121,10 +122,8 @@ class Call:
         if head.summed is None or not self.wanted or (self.is_half and not head.is_lifted):
             return None
         # Until it is scaled, a float16 weight's gradient takes twice the weight's memory.
-        largest = max(
-            w.numel() * trains for w, trains in zip(self.weights, self.trains, strict=True)
-        )
-        if self.is_half and 2 * largest > LOGIT_BYTES and not self.is_one_chunk:
+        trained = itertools.compress(self.weights, self.trains) if self.is_half else ()
+        if any(2 * w.numel() > LOGIT_BYTES for w in trained) and not self.is_one_chunk:
             return None
         arguments, logits = len(self.args) - head.shift, tuple(range(count))
         return chunking.joint(head.body, arguments, self.inner, head.summed, logits)

@@ -8,7 +8,7 @@ from cutlass import Constexpr, Int32, Int64, Uint8, cute
 from ..primitives.combine import load_state, scratch_planes
 from ..primitives.convert import ELEMENT_TYPES
 from ..primitives.hardware import MAX_THREADS
-from ..primitives.sync import follow_previous_kernel
+from ..primitives.sync import follow_previous_kernel, threads_in_cta
 from ..primitives.table import Table
 from ..reductions import folding
 from ..reductions.params import Config
@@ -26,7 +26,7 @@ def merge_kernel(p: tuple[Any, ...], table: Table, setup: Constexpr) -> None:
     planes = scratch_planes(scratch, slots, trait)
     entry = entry_at(table, FOLD_ADDRESSES, cute.arch.block_idx()[0])
     run = FOLDED_BYTES // config.dtype.itemsize
-    thread, threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+    thread, threads = cute.arch.thread_idx()[0], threads_in_cta()
     slot, end = entry.first + thread, entry.first + Int32((entry.length + (run - 1)) // run)
     element, result = ELEMENT_TYPES[config.outputs[0]], entry.addresses[1]
 

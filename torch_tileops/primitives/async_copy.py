@@ -47,11 +47,6 @@ def wait_for_vectors(pending: int) -> None:
     _emit(f"cp.async.wait_group {pending};")
 
 
-def prefetch_line(address: Value, predicate: Value) -> None:
-    """Into the L2."""
-    _emit("@$1 prefetch.global.L2 [$0];", address, Boolean(predicate))
-
-
 def prefetch_map(tensor_map: Any) -> None:
     _emit("prefetch.tensormap [$0];", tensor_map)
 
@@ -74,8 +69,3 @@ def load_box_for_pair(
     name = "cp.async.bulk.tensor.3d.shared::cluster.global.tile.mbarrier::complete_tx::bytes"
     text = f"{name}.multicast::cluster [$0], [$1, {{$2, $3, $4}}], [$5], $6;"
     _emit(text, shared, tensor_map, *corner, barrier, Int16(0b11))
-
-
-def publish_shared() -> None:
-    """Lets TMA and WGMMA see what has been written to shared memory by other means."""
-    _emit("fence.proxy.async.shared::cta;")

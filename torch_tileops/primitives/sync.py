@@ -8,7 +8,7 @@ from cutlass import Boolean, Int32, Int64, Uint32, cute
 
 from .control import when
 from .convert import from_words, to_words
-from .hardware import CLUSTER_ARCH, WARP
+from .hardware import CLUSTER_ARCH, MAX_THREADS, WARP
 from .ptx import Value, inline, instruction
 
 
@@ -123,3 +123,8 @@ def send_to_cta(pointer: Any, barrier: Any, rank: Value, value: Value) -> None:
 
 def _in_cta(pointer: Any, rank: Value | int) -> Value:
     return instruction("mapa.shared::cluster.u32", Int32, pointer, Int32(rank))
+
+
+def threads_in_cta() -> Value:
+    """Not `block_dim()`: CuTeDSL 4.8 takes that to be below 1,024, and drops its highest bit."""
+    return inline("mov.u32 $0, %ntid.x;", [Int32], [])[0] & (2 * MAX_THREADS - 1)

@@ -6,7 +6,7 @@ from cutlass import Constexpr, Int32, Int64, Uint8, cute
 from ..primitives import combine
 from ..primitives.arithmetic import select
 from ..primitives.hardware import MAX_THREADS
-from ..primitives.sync import follow_previous_kernel
+from ..primitives.sync import follow_previous_kernel, threads_in_cta
 from ..runtime.compiler import Program, pointer_to
 from . import folding
 from .params import VECTORS_IN_FLIGHT, Config, MergeParams
@@ -21,7 +21,7 @@ def merge_kernel(p: MergeParams, setup: Constexpr) -> None:
     planes = combine.scratch_planes(p.parts, p.slots, trait)
     thread, lanes = cute.arch.thread_idx()[0], Int32(1) << p.shift
     lane = thread & (lanes - 1)
-    result = (Int64(cute.arch.block_idx()[0]) * cute.arch.block_dim()[0] + thread) >> Int64(p.shift)
+    result = (Int64(cute.arch.block_idx()[0]) * threads_in_cta() + thread) >> Int64(p.shift)
     stride = lanes * p.width
 
     state = trait.identity()

@@ -5,6 +5,7 @@ from cutlass import Constexpr, Int32, Int64, cute
 
 from ..primitives.arithmetic import select
 from ..primitives.hardware import MAX_THREADS
+from ..primitives.sync import threads_in_cta
 from ..runtime.compiler import Program
 from . import folding
 from .params import Config, Params
@@ -17,7 +18,7 @@ def row_kernel(p: Params, setup: Constexpr) -> None:
     by_warp = folding.warp_states(cutlass.memory.SmemAllocator(), trait)
     thread, lanes = cute.arch.thread_idx()[0], Int32(1) << p.shift
     lane = thread & (lanes - 1)
-    row = (Int64(cute.arch.block_idx()[0]) * cute.arch.block_dim()[0] + thread) >> Int64(p.shift)
+    row = (Int64(cute.arch.block_idx()[0]) * threads_in_cta() + thread) >> Int64(p.shift)
     offset, slot = folding.locate(source.outer, row)
     # Threads past the last row read nothing, but stay for the shuffles.
     length = select(row < source.outer.count, source.length, Int64(0))

@@ -22,7 +22,7 @@ from ..primitives.control import repeat, replace_if, when
 from ..primitives.hardware import VECTOR_BYTES
 from ..primitives.memory import load_global, load_shared, store_global, store_shared
 from ..primitives.ptx import Value, address_of
-from ..primitives.sync import follow_previous_kernel
+from ..primitives.sync import follow_previous_kernel, threads_in_cta
 from ..runtime.compiler import Program
 from . import column_sums
 from .column_sums import Sums
@@ -79,7 +79,7 @@ class Stretch:
     def _each_vector(self, action: Callable[[Value], None]) -> None:
         def step(at: Value) -> Value:
             action(at)
-            return at + VECTOR_BYTES * cute.arch.block_dim()[0]
+            return at + VECTOR_BYTES * threads_in_cta()
 
         first, end = self.head + VECTOR_BYTES * cute.arch.thread_idx()[0], self.head + self.body
         repeat(lambda at: at < end, first, step)

@@ -103,9 +103,6 @@ class Decline(NamedTuple):
     """A sentence that a user can act on."""
 
 
-UNPROVEN = Decline("the kernel has not been run on a GPU yet, so only mode 'force' uses it")
-
-
 def buffer_address(index: int) -> Reference:
     """The address of one of a plan's buffers. Outputs are numbered first, then scratch."""
     return Reference(Source.BUFFER_ADDRESS, index)

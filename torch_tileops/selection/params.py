@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from ..primitives.hardware import WARP
 from ..reductions.params import Source
 
 MAX_K = 2048
@@ -15,8 +16,8 @@ RANK_BYTES = 8
 WARP_ROUTE_THREADS = 128
 MIN_LANES = 4
 """Of a row on the warp route. Four indices fill a sector of 32 bytes when they are stored."""
-ELEMENTS_PER_LANE = 32
-"""At most, on the warp route. They stay in registers."""
+ELEMENTS_PER_LANE, MAX_ELEMENTS_PER_LANE = 16, 32
+"""On the warp route, where they stay in registers: the fastest, and with a whole warp the most."""
 
 
 class Config(NamedTuple):
@@ -31,7 +32,7 @@ class Config(NamedTuple):
 
     @property
     def lanes(self) -> int:
-        return max(self.width // ELEMENTS_PER_LANE, MIN_LANES)
+        return min(max(self.width // ELEMENTS_PER_LANE, MIN_LANES), WARP)
 
 
 class TopkParams(NamedTuple):

@@ -1,4 +1,4 @@
-"""From rows to a route and its one launch. The thresholds are estimates, and unmeasured."""
+"""From rows to a route and its one launch. The thresholds are estimates."""
 
 import math
 from typing import Any
@@ -20,7 +20,7 @@ from ..runtime.plan import (
     floor_power_of_two,
 )
 from .params import (
-    ELEMENTS_PER_LANE,
+    MAX_ELEMENTS_PER_LANE,
     RANK_BYTES,
     WARP_ROUTE_THREADS,
     Config,
@@ -29,7 +29,7 @@ from .params import (
     TopkParams,
 )
 
-MAX_WIDTH = WARP * ELEMENTS_PER_LANE
+MAX_WIDTH = WARP * MAX_ELEMENTS_PER_LANE
 MAX_WARP_WORK = 2**15
 """Of k times the width. The warp route's time grows with both, and a CTA's hardly with k."""
 MIN_CAPACITY = 512

@@ -11,7 +11,7 @@ from ..primitives.control import repeat, replace_if, when
 from ..primitives.hardware import CLUSTER_ARCH, MAX_CLUSTER, WARP
 from ..primitives.memory import Words, load_shared, store_shared
 from ..primitives.ptx import Value, address_of
-from ..primitives.sync import open_mailboxes, reduce_warp, send_to_cta
+from ..primitives.sync import open_mailboxes, reduce_warp, send_to_cta, threads_in_cta
 
 MAX_WORDS = 3
 """Of one exchange."""
@@ -37,7 +37,7 @@ class Team:
     """
 
     def __init__(self, smem: Any, ctas: Value, arch: int) -> None:
-        self.thread, self.threads = cute.arch.thread_idx()[0], cute.arch.block_dim()[0]
+        self.thread, self.threads = cute.arch.thread_idx()[0], threads_in_cta()
         self.lane, self.warp = self.thread & (WARP - 1), self.thread >> 5
         self.ctas, self.size = ctas, ctas * self.threads
         self.number, self.cta = divide_unsigned(cute.arch.block_idx()[0], ctas)

@@ -14,9 +14,6 @@ from ..planner import plan_products, product_launches
 from ..problem import Problem, Site, matrix_of
 from .ops import FP8, WEIGHTS, has_plain_scales
 
-MAX_TOKENS = 2**30
-"""With more, it is faster to widen the weight once and call cuBLAS."""
-
 
 def _site(x: Geometry, row_stride: int, column_stride: int) -> Site:
     return Site(x.address, x.misalignment, x.dtype, row_stride, column_stride)
@@ -33,8 +30,6 @@ def linear(
     (n, k), tokens = values.shape, math.prod(x.shape[:-1])
     if scales.shape not in ((n,), (n, 1)) or (bias and (bias.shape, bias.dtype) != ((n,), x.dtype)):
         return arguments.MISMATCH
-    if tokens > MAX_TOKENS and not target.force:
-        return Decline("with so many tokens, cuBLAS on a widened copy of the weight is faster")
     a = matrix_of(values, (1, n, k), (0, *values.strides), must_be_k_major=True)
     given = [scales, *filter(None, [bias])]
     builder, shape = PlanBuilder(), (*x.shape[:-1], n)

@@ -11,7 +11,13 @@ from ...primitives.convert import ELEMENT_TYPES, unpack
 from ...primitives.hardware import MAX_THREADS, WARP
 from ...primitives.memory import load_global, store_global
 from ...primitives.ptx import Value
-from ...primitives.sync import follow_previous_kernel, read_lane, reduce_warp, voters
+from ...primitives.sync import (
+    follow_previous_kernel,
+    read_lane,
+    reduce_warp,
+    threads_in_cta,
+    voters,
+)
 from ...runtime.compiler import Program
 from .params import LOADS, RouteParams
 
@@ -26,7 +32,7 @@ def route_kernel(p: RouteParams, setup: Constexpr) -> None:
     """
     dtype, arch = setup
     expert, lane, warp = cute.arch.block_idx()[0], cute.arch.lane_idx(), cute.arch.warp_idx()
-    warps = cute.arch.block_dim()[0] // WARP
+    warps = threads_in_cta() // WARP
     counts = cutlass.memory.SmemAllocator().allocate_array(Int32, 2 * WARP)
     length = cute.ceil_div(p.slots, warps * WARP) * WARP
     start, stop = warp * length, cutlass.min((warp + 1) * length, p.slots)

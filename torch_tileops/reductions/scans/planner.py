@@ -1,6 +1,6 @@
 """From a tensor's geometry and a dimension, to a route and its one or two launches.
 
-The thresholds are estimates, and unmeasured.
+The thresholds are estimates. Only the benchmark's shapes have been timed.
 """
 
 import math

@@ -14,6 +14,7 @@ from ...primitives.convert import ELEMENT_TYPES, from_words, pack, to_words, unp
 from ...primitives.hardware import WARP
 from ...primitives.memory import Words, load_global, load_shared, store_global, store_shared
 from ...primitives.ptx import Value, address_of
+from ...primitives.sync import threads_in_cta
 from ...runtime.compiler import Program
 from ...runtime.operands import HALVES, widened
 from ..folding import locate, source_types
@@ -40,7 +41,7 @@ class Tiles:
         self.column, self.level = thread & (self.width - 1), self.lane >> width_shift
 
         group, self.part = divide_unsigned(cute.arch.block_idx()[0], p.parts)
-        per_cta = cute.arch.block_dim()[0] >> p.lanes_shift
+        per_cta = threads_in_cta() >> p.lanes_shift
         tile = Int64(group) * per_cta + (thread >> p.lanes_shift)
         self.position = tile * self.width + self.column
         self.exists = self.position < p.source.outer.count

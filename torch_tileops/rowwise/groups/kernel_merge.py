@@ -13,7 +13,7 @@ from ...primitives.convert import ELEMENT_TYPES, pack
 from ...primitives.hardware import MAX_THREADS
 from ...primitives.memory import load_global, store_global
 from ...primitives.ptx import Value
-from ...primitives.sync import follow_previous_kernel
+from ...primitives.sync import follow_previous_kernel, threads_in_cta
 from ...reductions import folding
 from ...reductions.params import VECTORS_IN_FLIGHT
 from ...reductions.traits import State, pairwise
@@ -45,7 +45,7 @@ def _run(setup: Setup, folds: Any, slots: Value, channels: Value, shift: Value) 
 def _merge(
     merge: Merge, p: MergeParams, slots: Value, channels: Value, shift: Value, by_warp: list[Any]
 ) -> None:
-    number = (cute.arch.block_idx()[0] - p.first) * (cute.arch.block_dim()[0] >> shift)
+    number = (cute.arch.block_idx()[0] - p.first) * (threads_in_cta() >> shift)
     number += cute.arch.thread_idx()[0] >> shift
     combine = partial(folding.combine_lanes, by_warp=by_warp)
     merge_box(merge, p, slots, channels, number, number < p.count, Int32(1) << shift, combine)
