@@ -4,10 +4,12 @@ It checks the planner's thresholds: auto mode must nowhere be slower than eager.
 """
 
 import argparse
+import contextlib
 import functools
 import itertools
 import multiprocessing
 import random
+import statistics
 from typing import NamedTuple
 
 import torch
@@ -89,7 +91,7 @@ def inaccurate_routes(case: Case, inputs: tuple[Tensor, ...]) -> list[str]:
 
 
 def _compile(product: Product, route: str | None) -> None:
-    with tileops.mode("force" if route else "auto", route=route):
+    with tileops.mode("force", route=route) if route else contextlib.nullcontext():
         explanation = tileops.explain(product.op, *product.inputs("meta"), arch="sm_90")
     if explanation.route:
         explanation.ptx()
@@ -109,29 +111,37 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--shapes", type=int, default=200)
     parser.add_argument("--times-only", action="store_true", help="spares most of the compiling")
+    parser.add_argument("--force", action="store_true", help="time what auto mode declines too")
     options = parser.parse_args()
+    with tileops.mode("force" if options.force else "auto"):
+        sweep(options)
+
+
+def sweep(options: argparse.Namespace) -> None:
     products = draw_products(options.seed, options.shapes)
     routes = (None,) if options.times_only else (None, *ROUTES)
     with multiprocessing.get_context("fork").Pool() as pool:  # Before CUDA starts.
         pool.starmap(_compile, itertools.product(products, routes))
     if not torch.cuda.is_available():
-        parser.exit(1, "The benchmarks need an NVIDIA GPU.\n")
+        raise SystemExit("The benchmarks need an NVIDIA GPU.")
 
-    served = slower = inaccurate = 0
+    ratios, slower, inaccurate = [], 0, 0
     for product in products:
         case, inputs = product.case(), product.inputs("cuda")
         report = "declined"  # Such a call runs eager's own kernel, so there is nothing to compare.
         if route := tileops.explain(product.op, *inputs).route:
             ours, eager = times(product)
             is_slower = ours > 1.03 * eager + 0.3
-            served, slower = served + 1, slower + is_slower
+            ratios.append(ours / eager)
+            slower += is_slower
             report = f"{route:<8}{ours:>9.1f}{eager:>9.1f}{' SLOWER' * is_slower}"
         failed = [] if options.times_only else inaccurate_routes(case, inputs)
         inaccurate += bool(failed)
         print(f"{case.name:<44}{report}", *(f"INACCURATE {name}" for name in failed), flush=True)
         if torch.cuda.memory_reserved() > 2**34:
             torch.cuda.empty_cache()
-    print(f"{served} of {len(products)} served; {slower} above eager by more than 3% + 0.3 us")
+    print(f"{len(ratios)} of {len(products)} served; {slower} above eager by more than 3% + 0.3 us")
+    print(f"they take {statistics.geometric_mean(ratios or [1]):.3f} of eager's time, in the mean")
     if not options.times_only:
         print(f"{inaccurate} with a route that is less accurate than eager")
 

@@ -10,6 +10,9 @@ from fuzz.guards import Planning
 from support.ptx import stack_bytes
 from torch_tileops.runtime.geometry import TYPICAL_GPUS
 
+KNOWN = {"fuse_modulate_rows": 32, "linear_cross_entropy_joint_rows": 8}
+"""Bytes. More registers would leave room for fewer threads, which cost `modulate` 8%."""
+
 
 def kernels_of(function, *args):
     with tileops.mode("force"), Planning(TYPICAL_GPUS[90]) as planning:
@@ -22,7 +25,8 @@ def kernels_of(function, *args):
 @pytest.mark.parametrize("case", all_cases(), ids=lambda case: case.name)
 def test_no_tuned_kernel_spills(case):
     specs = kernels_of(case.ours, *case.inputs("meta"))
-    assert {spec.name: stack_bytes(spec) for spec in specs if stack_bytes(spec)} == {}
+    spills = {spec.name: stack_bytes(spec) for spec in specs}
+    assert {name: size for name, size in spills.items() if size > KNOWN.get(name, 0)} == {}
 
 
 def test_a_spill_is_noticed():

@@ -9,7 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from torch.compiler import is_dynamo_compiling
 
-from .expr import is_being_traced
+from .expr import is_being_traced, tracers
 from .runtime.op import Deferred
 
 MAX_READERS, MAX_ENTRIES = 32, 1024
@@ -68,7 +68,7 @@ def _decorated(function: Callable[P, R], form: str) -> Callable[P, R]:
 
     def fused(*args: Any, **kwargs: Any) -> Any:
         # While Dynamo traces, no op can be defined. Inductor fuses the steps itself.
-        if is_dynamo_compiling() or is_being_traced():
+        if is_dynamo_compiling() or (tracers and is_being_traced()):
             return function(*args, **kwargs)
         for read, entries, _ in cache.readers:
             found = read(args, kwargs)

@@ -250,7 +250,7 @@ def test_a_first_call_may_come_without_gradients(device):
         (lambda x: tileops.amax(x), "amax"),
         (lambda x: functional.softmax(x, 0), "softmax"),
         (lambda x: torch.cat([x, x]), "cat"),
-        (lambda x: x @ x, "matmul"),
+        (lambda x: x[:, None] @ x[None], "a matrix product"),
         (lambda x: x[0] * 2, "getitem"),
         (lambda x: x.add_(1), "in-place add"),
         (lambda x: x.__iadd__(1), "in-place add"),

@@ -91,7 +91,7 @@ def test_a_thousand_sizes_need_few_kernels():
     for width in [*range(2, 300), *range(1000, 2**20, 1499)]:
         names |= {
             launch.kernel
-            for launch in tileops.explain(fused, meta(64, width), arch="sm_90")._plan.launches
+            for launch in tileops.explain(fused, meta(64, width), arch="sm_90")._answers[0].launches
         }
     assert len(names) <= 12
 

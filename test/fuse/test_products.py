@@ -261,3 +261,16 @@ def test_bad_shapes_and_dtypes_get_eagers_error(call, graphs):
     with pytest.raises(RuntimeError) as ours:
         tileops.fuse(call)(*args)
     assert str(ours.value) == str(eager.value)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("activation", [F.gelu, F.silu], ids=lambda f: f.__name__)
+def test_an_epilogues_short_formula_is_good_to_one_rounding(activation, dtype, graphs):
+    """An identity passes each value through a product, and its gradient through another."""
+    x = torch.linspace(-9, 9, 64 * 256).view(-1, 64).to(graphs, dtype).requires_grad_()
+    one = torch.eye(64, device=graphs, dtype=dtype)
+    y = tileops.fuse(lambda x, one: F.linear(activation(F.linear(x, one)), one))(x, one)
+    exact = activation(wide := x.detach().double().requires_grad_())
+    ours = y, *torch.autograd.grad(y, x, torch.ones_like(y))
+    for got, wanted in zip(ours, (exact, *torch.autograd.grad(exact.sum(), wide)), strict=True):
+        torch.testing.assert_close(got.double(), wanted, rtol=torch.finfo(dtype).eps, atol=2e-6)

@@ -46,7 +46,7 @@ def test_the_wmma_route_loads_each_layout_as_it_lies(layouts):
 
 
 def test_odd_operands_are_read_by_vectors_too():
-    ptx = ptx_of("mm", *operands(16, 4097, 77), route="wmma")
+    ptx = ptx_of("mm", *operands(16, 4097, 61), route="wmma")
     assert_expected_inline(
         instructions(ptx, "cp.async.cg", "ld.global"),
         """\

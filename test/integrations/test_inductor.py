@@ -34,7 +34,7 @@ def with_gradients(function, inputs):
     results = as_tuple(function(*inputs))
     loss = sum(y.float().square().sum() for y in results)
     wanted = [x for x in inputs if x.requires_grad]
-    grads = torch.autograd.grad(loss, wanted, materialize_grads=True)
+    grads = torch.autograd.grad(loss, wanted, materialize_grads=True) if loss.requires_grad else ()
     return [y.detach().to(torch.float32, copy=True) for y in (*results, *grads)]
 
 

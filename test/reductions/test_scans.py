@@ -95,7 +95,7 @@ def test_one_long_vector_is_left_to_eager_unless_its_bits_would_vary():
     floats, integers = meta(2**26), meta(2**26, dtype=torch.int64)
     calls = (tileops.cumsum, floats), (torch.cumsum, floats), (tileops.cumsum, integers)
     reasons = [tileops.explain(*call, 0, arch="sm_90").reason for call in calls]
-    assert ["read it twice" in reason for reason in reasons] == [False, True, True]
+    assert reasons[0] is None and all("read it twice" in reason for reason in reasons[1:])
 
 
 @pytest.mark.parametrize("arch", [80, 90, 120])

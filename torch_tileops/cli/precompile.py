@@ -20,6 +20,7 @@ from ..runtime.plan import KernelSpec, Plan
 from . import cache
 
 FAMILIES = ("copies", "elementwise", "gemm", "lists", "reductions", "rowwise", "selection")
+SECONDS_PER_KERNEL = 0.8
 SHORT_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 
@@ -39,9 +40,12 @@ def run(
     store.check_writable()
 
     workers = len(os.sched_getaffinity(0)) if jobs is None else jobs
+    wanted = list(dict.fromkeys(wanted))
+    minutes = len(wanted) * SECONDS_PER_KERNEL / max(workers, 1) / 60
+    print(f"{len(wanted)} kernels: up to about {minutes:.0f} minutes in {workers} processes")
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         tasks = {pool.submit(_build, None, 0): "the launcher"}
-        tasks |= {pool.submit(_build, *each): each[0].name for each in dict.fromkeys(wanted)}
+        tasks |= {pool.submit(_build, *each): each[0].name for each in wanted}
         try:
             results = [task.result() for task in tqdm(as_completed(tasks), total=len(tasks))]
         finally:

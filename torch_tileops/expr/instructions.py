@@ -1,5 +1,6 @@
 """Operations on single values in registers. Precise ones follow eager's CUDA formulas."""
 
+import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -8,12 +9,15 @@ from cutlass import Float32, Float64, Int32
 
 from ..primitives import arithmetic
 from ..primitives.arithmetic import LOG2_E, is_nan, maximum, minimum, precise, select
-from ..primitives.ptx import Value
+from ..primitives.ptx import Value, instruction
 from .operations import fast_formulas
 
 __all__ = ["maximum", "minimum", "precise", "select"]
 
 GELU_SCALE, GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
+NORMAL_RATE = 0.2316419
+NORMAL_TERMS = 1.330274429, -1.821255978, 1.781477937, -0.356563782, 0.319381530
+"""Of formula 26.2.17 in Abramowitz and Stegun's handbook, the highest power first."""
 exp, tanh, erf, log1p = (partial(precise, name) for name in ("exp", "tanh", "erf", "log1p"))
 
 
@@ -185,6 +189,19 @@ def _gelu_share(x: Value) -> Value:
     return _logistic(x * (scale + scale * GELU_CUBIC * (x * x)))
 
 
+def _normal(x: Value) -> tuple[Value, Value]:
+    """The standard normal distribution function and density. The first is off by 1e-7 at most."""
+    density = arithmetic.fast_exp2(x * x * (-0.5 * LOG2_E) - 0.5 * math.log2(2 * math.pi))
+    t = arithmetic.fast_reciprocal(1 + NORMAL_RATE * instruction("abs.f32", Float32, x))
+    tail = density * t * functools.reduce(lambda total, term: total * t + term, NORMAL_TERMS)
+    return select(x < 0, tail, 1 - tail), density
+
+
+def _brief_gelu_backward(grad: Value, x: Value) -> Value:
+    share, density = _normal(x)
+    return multiply(grad, share + x * density)
+
+
 def _gated_backward(grad: Value, x: Value, share: Value, slope: Value | float) -> Value:
     """Of `x * share`, where `share` is the sigmoid of something with that slope."""
     return multiply(grad * share, 1 + x * (1 - share) * slope)
@@ -194,6 +211,8 @@ BRIEF: dict[str, Callable[..., Value]] = {
     "sigmoid": lambda x: _logistic(x * -LOG2_E),
     "silu": lambda x: multiply(x, _logistic(x * -LOG2_E)),
     "silu_backward": lambda grad, x: _gated_backward(grad, x, _logistic(x * -LOG2_E), 1.0),
+    "gelu": lambda x: multiply(x, _normal(x)[0]),
+    "gelu_backward": _brief_gelu_backward,
     "gelu_tanh": lambda x: multiply(x, _gelu_share(x)),
     "gelu_tanh_backward": lambda grad, x: _gated_backward(
         grad, x, _gelu_share(x), 2 * GELU_SCALE + 6 * GELU_SCALE * GELU_CUBIC * (x * x)

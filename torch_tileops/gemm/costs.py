@@ -20,35 +20,38 @@ class Rates(NamedTuple):
 
     launch: float = 2.21
     """Of a kernel with next to nothing to do."""
-    pair_m: float = 0.118
-    pair_n: float = 0.0649
+    pair_m: float = 0.0997
+    pair_n: float = 0.0441
     """More for one in clusters along M, or along N."""
     read: float = 3.38e-7
     write: float = 2.82e-7
     """For each byte of the GPU's memory."""
-    reread: float = 0.228
+    reread: float = 0.178
     """The share that is read again, of an operand that many clusters want."""
     tensor: float = 1.92e-5
     """A step, for each element of the tile."""
-    boost: float = 0.103
+    narrow: float = 0.0337
+    """More for a tile half as wide, which reads shared memory more often for the same work."""
+    boost: float = 0.142
     """The share of that which a higher clock saves, times the share of idle multiprocessors."""
     least: float = 0.0884
     """No step is shorter."""
     load: float = 0.00125
     """For each line of a box, while every multiprocessor loads."""
     straddle: float = 2.08
-    multicast: float = 0.497
+    multicast: float = 0.461
     """Factors on that, for a line that spans two in the L2, and for one that a pair shares."""
     store: float = 2.26e-5
     """For each byte that a tile's epilogue moves."""
-    exposed: float = 0.69
+    exposed: float = 0.67
     """The share of an epilogue that ping-pong does not hide."""
-    merge: float = 0.825
-    partial: float = 4.65e-7
+    merge: float = 0.858
+    partial: float = 4.49e-7
     """The second launch, and each byte of the partial sums."""
 
 
 RATES = Rates()
+WIDEST = 256
 WIDEN = 2.3e-3
 """For each line of 8-bit elements that is widened."""
 INSTRUCTION = 5e-6
@@ -56,6 +59,7 @@ INSTRUCTION = 5e-6
 INSTRUCTIONS = {"silu": 5, "sigmoid": 4, "gelu_tanh": 8, "div": 8, "exp": 8, "pow": 2, "cast": 1}
 INSTRUCTIONS |= dict.fromkeys("add sub mul fma neg where maximum clamp_min clamp_max".split(), 1)
 INSTRUCTIONS |= {"constant": 0, "view": 0, "silu_backward": 8, "gelu_tanh_backward": 14}
+INSTRUCTIONS |= {"gelu": 14, "gelu_backward": 16}
 OTHER_INSTRUCTIONS = 20
 """Roughly, for each step of an epilogue."""
 
@@ -113,6 +117,7 @@ def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling]
         loads = a_line * (min(rows, p.m) if p.a.k_major else rows) * rates.multicast**pair_n
         loads += of_b * products * widening * rates.multicast**pair_m
         tensor = rates.tensor * rows * columns * (1 - rates.boost * (1 - ctas / (waves * sms)))
+        tensor *= 1 + rates.narrow * (WIDEST / columns - 1)
         tensor = max(tensor, WIDEN * rows / 2) * widening if widening > 1 else tensor
         step = math.cbrt(tensor**3 + (loads * min(ctas / sms, 1)) ** 3 / 4)
         step = max(step, rates.least, loads * min(ctas / sms, 1))
