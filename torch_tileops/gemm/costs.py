@@ -58,6 +58,7 @@ INSTRUCTION = 5e-6
 """For each element of a tile: a multiprocessor issues 128 in a cycle."""
 INSTRUCTIONS = {"silu": 5, "sigmoid": 4, "gelu_tanh": 8, "div": 8, "exp": 8, "pow": 2, "cast": 1}
 INSTRUCTIONS |= dict.fromkeys("add sub mul fma neg where maximum clamp_min clamp_max".split(), 1)
+INSTRUCTIONS |= dict.fromkeys("abs minimum eq ne lt le gt ge bitwise_and bitwise_or".split(), 1)
 INSTRUCTIONS |= {"constant": 0, "view": 0, "silu_backward": 8, "gelu_tanh_backward": 14}
 INSTRUCTIONS |= {"gelu": 14, "gelu_backward": 16}
 OTHER_INSTRUCTIONS = 20
