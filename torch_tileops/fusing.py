@@ -135,10 +135,11 @@ def _plain(function: Callable[..., Any], args: Any, kwargs: Any, *_: Any) -> Any
 def _unfused(cache: Any, reason: str, args: Any, kwargs: Any, *_: Any) -> Any:
     if explanation.is_explaining():
         raise explanation.Unfused(reason)
+    result = cache.function(*args, **kwargs)  # A bad argument raises eager's error, in any mode.
     counters.declines[f"fuse_{cache.name}"] += 1
     if modes.current.name == "force":
         raise modes.Declined(f"tileops.fuse has no kernel for {cache.name}: {reason}")
-    return cache.function(*args, **kwargs)
+    return result
 
 
 def _entry(cache: Any, r: Recording, returned: Any, reader: Reader) -> Entry:

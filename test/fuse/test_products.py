@@ -61,7 +61,7 @@ FUNCTIONS = {
     "mm": lambda x, wt: torch.mm(x[0], wt).square(),
     "scaled addmm": lambda x, wt, y: torch.addmm(y[0], x[0], wt, beta=0.5, alpha=2),
     "transposed input": lambda x, y: (x[0].T @ y[0]).tanh(),
-    "vector": lambda x, w: F.silu(F.linear(x.flatten()[:K], w)),
+    "vector": lambda v, w: F.silu(F.linear(v, w)),
     "norm first": lambda x, w: F.gelu(F.linear(F.rms_norm(x, (K,)), w)),
     "norm after": lambda x, w, y: F.layer_norm(y + F.linear(x, w), (N,)),
     "for each sample": lambda x, w, m, y: y + m * F.linear(x, w),
@@ -71,6 +71,7 @@ FUNCTIONS = {
 }
 SHAPES = {
     "x": (B, T, K),
+    "v": (K,),
     "residual": (B, T, K),
     "y": (B, T, N),
     "w": (N, K),
@@ -227,7 +228,9 @@ def test_a_module_with_linear_layers_is_fused_and_counts_its_flops(graphs):
     module = torch.nn.Sequential(*layers).to(graphs, torch.bfloat16)
     (x,) = arguments(lambda x: x, graphs)
     counts = []
-    for function in (tileops.fuse(lambda x: module(x)), module):
+    # The counter puts hooks on modules, which are then not fused.
+    fused = tileops.fuse(lambda x, a, b, c, d: F.linear(F.gelu(F.linear(x, a, b)), c, d))
+    for function in (lambda x: fused(x, *module.parameters()), module):
         with FlopCounterMode(display=False) as counter:
             function(x).sum().backward()
         counts.append(counter.get_total_flops())

@@ -143,7 +143,7 @@ def run_alone(entry, seed, device, guarded, most):
     """The same call, on tensors that end with their memory. Returns the largest one's size."""
     draw, args, kwargs, route, guarded.sms = draw_case(entry, seed, device, most, margin=0)
     with warnings.catch_warnings(action="ignore"), tileops.mode("force", route=route), guarded:
-        _outcome(entry, draw, kwargs, [], entry.ours, args)
+        _outcome(entry, draw, [], entry.ours, args, kwargs)
     return _most_elements(args)
 
 
@@ -167,7 +167,7 @@ def _most_elements(args):
     return max(x.numel() for x in tree_leaves(args) if torch.is_tensor(x))
 
 
-def _outcome(entry, draw, kwargs, weights, function, args):
+def _outcome(entry, draw, weights, function, args, kwargs):
     """Results and gradients. The first call draws `weights`, which are the incoming gradients."""
     args = tree_map_only(torch.Tensor, lambda x: _own_copy(x, _differentiates(entry, draw)), args)
     results = as_tuple(function(*args, **kwargs))
@@ -183,14 +183,14 @@ def _outcome(entry, draw, kwargs, weights, function, args):
 
 
 def _compare(entry, args, kwargs, guarded, draw):
-    outcome = partial(_outcome, entry, draw, kwargs, [])
+    outcome = partial(_outcome, entry, draw, [])
     try:
         entry.eager(*tree_map_only(torch.Tensor, torch.clone, args), **kwargs)
     except (RuntimeError, TypeError):
         return check_same_error(entry, args, kwargs)
-    eager = outcome(entry.eager, args)
+    eager = outcome(entry.eager, args, kwargs)
     with guarded:
-        ours = outcome(entry.ours, args)
+        ours = outcome(entry.ours, args, kwargs)
     ours, eager = ([y.detach().to("cpu", non_blocking=True) for y in ys] for ys in (ours, eager))
     guarded.check()
     if draw.device == "cuda":
@@ -200,9 +200,8 @@ def _compare(entry, args, kwargs, guarded, draw):
     if not all(_equal(a, b).all() for a, b in zip(ours, eager, strict=True)):
         assert not entry.exact or _differentiates(entry, draw), "an exact result differs"
         terms = _most_elements(args)
-        for number, each in enumerate(
-            zip(ours, eager, outcome(entry.eager, to_float64(args)), strict=True)
-        ):
+        wide = to_float64(args), tree_map_only(torch.Tensor, to_float64, kwargs)
+        for number, each in enumerate(zip(ours, eager, outcome(entry.eager, *wide), strict=True)):
             _assert_near(*each, terms, f"result {number}")
 
 

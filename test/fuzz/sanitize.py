@@ -69,8 +69,6 @@ def kinds_of(spec):
         facts += [(o.role, o.access, o.is_shared) for o in c.operands]
     elif isinstance(c, groups.PassConfig):
         facts = [(c.across_channels, c.vector), (c.across_channels, c.folds, c.stores)]
-    elif isinstance(c, groups.ClusterConfig):
-        facts = [(each.across_channels, each.vector, each.folds) for each in c.passes]
     elif isinstance(c, scans.Config):
         facts = [(c.dtype.itemsize, c.result.itemsize, c.vector), (c.reverse, c.vector > 1)]
     elif isinstance(c, selection.Config):

@@ -132,9 +132,17 @@ def test_the_same_call_gives_the_same_bits(device):
     assert_same(with_gradients(tileops.moe, *args), with_gradients(tileops.moe, *args))
 
 
+def test_a_retained_graph_gives_the_same_gradients_again(device):
+    args, _ = arguments(device)
+    y, inputs = tileops.moe(*args), [x for x in args if x.requires_grad]
+    first, *later = [torch.autograd.grad(y, inputs, y, retain_graph=x) for x in (True, True, False)]
+    assert_same(later[0], first), assert_same(later[1], first)
+
+
 def test_no_gathered_input_is_kept(device):
     args, _ = arguments(device)
-    sizes = [x.shape for x in tileops.moe(*args).grad_fn.saved_tensors if x is not None]
+    y = tileops.moe(*args)
+    sizes = [x.shape for x in y.grad_fn.saved_tensors if x is not None]
     assert [size for size in sizes if size[:1] == (400,) and len(size) > 1] == [(400, 144)]
 
 
@@ -156,7 +164,9 @@ def test_a_graph_follows_new_indices_and_nothing_waits_for_the_gpu(gpu):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("sizes", [(2048, 1024, 384, 32, 8), (2048, 1024, 896, 8, 2)], ids=str)
+@pytest.mark.parametrize(
+    "sizes", [(2048, 1024, 384, 32, 8), (2048, 1024, 896, 8, 2), (2048, 512, 1792, 8, 2)], ids=str
+)
 def test_peak_memory_is_at_most_six_tenths_of_eagers(sizes, gpu):
     args, _ = arguments(gpu, *sizes)
     inputs = [x for x in args if x.requires_grad]

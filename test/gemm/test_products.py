@@ -155,9 +155,16 @@ def test_a_given_result_is_filled_and_its_padding_is_left_alone(route, dtype, gp
 
 def test_a_sum_in_place_adds_the_product_once(route, gpu):
     a, b, c = whole_numbers(*operands(1300, 1700, 8, device=gpu), matrix(1300, 1700, device=gpu))
-    expected, one = (c.double() + a.double() @ b.double()).to(c.dtype), None
+    expected = (c.double() + a.double() @ b.double()).to(c.dtype)
+    one = geometry.Scalar(torch.float32, 3)
     left, right, both = geometries(a, b, c)
-    run(arguments.addmm(target_for(route), both, left, right, None, one, one, both), a, b, c)
+    run(
+        arguments.addmm(target_for(route), both, left, right, None, one, one, both),
+        a,
+        b,
+        c,
+        torch.ones(()),
+    )
     assert_same(c, expected)
 
 

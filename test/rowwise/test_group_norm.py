@@ -9,7 +9,7 @@ import torch
 from torch.nn import functional as F
 
 import torch_tileops as tileops
-from support import FLOATS, KERNEL_DEVICE, meta, offset_copy
+from support import FLOATS, meta, offset_copy
 from support.accuracy import check_accuracy
 from support.fused import check_fused, with_gradients
 from support.ptx import instructions, ptx_of
@@ -56,9 +56,7 @@ def check(groups, *args, ours=tileops.group_norm):
 @pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
 @pytest.mark.parametrize(("shape", "groups"), SHAPES, ids=str)
 def test_values_and_gradients_are_accurate(shape, groups, dtype, is_last, gpu):
-    for route in (None, "split"):
-        with tileops.mode("force", route=route):
-            check(groups, *operands(shape, gpu, dtype, is_last))
+    check(groups, *operands(shape, gpu, dtype, is_last))
 
 
 @each_layout
@@ -137,10 +135,8 @@ def test_a_fused_function_takes_steps_before_and_after_the_norm(shape, is_last, 
     (samples, channels, *pixels), dtype = shape, torch.float32
     others = (samples, channels), (samples, 2 * channels), (samples, 1, *pixels)
     args = *operands(shape, graphs, dtype, is_last), *[image(s, graphs, dtype) for s in others]
-    assert explained(tileops.fuse(block), *args).route == "cluster"
+    assert explained(tileops.fuse(block), *args).route == "split"
     check_fused(block, *args, slack=8)
-    with tileops.mode("force" if KERNEL_DEVICE else "auto", route="split"):
-        check_fused(block, *args, slack=8)
     assert tileops.fuse(block)(*args).stride() == block(*args).stride()
 
 
@@ -152,7 +148,7 @@ def test_pytorchs_module_fuses_with_an_in_place_activation(affine, graphs):
     def function(x):
         return F.silu(norm(x), inplace=True)
 
-    assert explained(tileops.fuse(function), x).route == "cluster"
+    assert explained(tileops.fuse(function), x).route == "split"
     ours, eager = (with_gradients(f, x) for f in (tileops.fuse(function), function))
     torch.testing.assert_close(ours, eager, rtol=0.02, atol=0.03)
     assert ours[0].stride() == eager[0].stride()
@@ -185,30 +181,23 @@ def test_other_reductions_beside_it_run_as_plain_pytorch(function, words):
 
 def test_silu_adds_no_launch_and_both_layouts_read_vectors():
     weight, fused = meta(64), tileops.fuse(lambda x, w: F.silu(tileops.group_norm(x, 32, w, w)))
-    for size, route, launches in ((8, "cluster", 1), (512, "split", 3)):
+    for size in (8, 512):
         for x in (meta(2, 64, size, size), meta(2, size, size, 64).movedim(3, 1)):
             plans = [explained(fused, x, weight)]
             plans.append(explained("group_norm", x, 32, weight, weight))
-            assert {(plan.route, str(plan).count("threads")) for plan in plans} == {
-                (route, launches)
-            }
+            assert [str(plan).count("threads") for plan in plans] == [3, 3]
     assert "v4" in instructions(ptx_of(fused, x, weight), "st.global")
 
 
 @pytest.mark.parametrize("arch", [80, 90])
-def test_a_cluster_holds_whole_groups_and_every_pixel(arch):
+def test_ctas_cover_every_channel_and_no_split_is_empty(arch):
     draw, gpu = random.Random(0), TYPICAL_GPUS[arch]
     for _ in range(2000):
         groups, depth, pixels = (int(2 ** draw.uniform(0, bits)) for bits in (6, 7, 14))
         is_last = draw.random() < 0.5
         vector = math.gcd(8, groups * depth if is_last else pixels)
         planes = Planes(draw.randint(1, 9), groups, depth, pixels, is_last, vector, 2)
-        if tiling := planes.in_clusters(gpu, 4, draw.choice((0, 2)), True):
-            width = tiling.lanes * vector if is_last else THREADS // tiling.lanes
-            blocks = tiling.cluster // tiling.splits
-            assert tiling.cluster <= gpu.max_cluster and tiling.blocks % blocks == 0
-            assert blocks * width % depth == 0 or blocks == tiling.blocks
-            assert (
-                tiling.blocks * width >= groups * depth
-                and (tiling.splits - 1) * tiling.step < pixels
-            )
+        tiling = planes.tiling(gpu, 4)
+        width = tiling.lanes * vector if is_last else THREADS // tiling.lanes
+        assert tiling.blocks * width >= groups * depth
+        assert (tiling.splits - 1) * tiling.step < pixels

@@ -66,7 +66,10 @@ def with_gradients(function, *args):
 
 def check_fused(function, *args, decorator=tileops.fuse, slack=0):
     """`slack` is in roundings of float32 at a result's largest value, for those of few elements."""
-    ours, eager = with_gradients(decorator(function), *args), with_gradients(function, *args)
+    with mock.patch.object(fusing, "_unfused", wraps=fusing._unfused) as unfused:
+        ours = with_gradients(decorator(function), *args)
+    assert not unfused.called, unfused.call_args.args[1]
+    eager = with_gradients(function, *args)
     truth = with_gradients(in_float64(function), *to_float64(args))
     for got, peer, exact in zip(ours, eager, truth, strict=True):
         assert (got.dtype, got.shape, got.requires_grad) == (

@@ -36,6 +36,8 @@ _AUTOCAST_KEYS = _C.DispatchKeySet(_C.DispatchKey.AutocastCUDA).add(_C.DispatchK
 
 below_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowAutograd
 without_subclasses: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
+keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
+"""Whether the backward pass that is running has `retain_graph`."""
 parse_schema = _C.parse_schema
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 wrapper_subclass: Any = Tensor._make_wrapper_subclass

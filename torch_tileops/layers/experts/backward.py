@@ -18,7 +18,7 @@ from .arguments import Arguments
 
 GATE, UP, WEIGHT, GRAD, GATE_GRAD, UP_GRAD = range(6)
 """The arguments of `_through_gate`'s kernel."""
-OVERWRITES = (0, GATE_GRAD), (1, UP_GRAD), (3, GRAD)
+OVERWRITES, IN_PLACE = ((0, GATE_GRAD), (1, UP_GRAD), (3, GRAD)), ((0, GATE), (1, UP), (3, GRAD))
 
 _ops = torch.ops.tileops
 
@@ -99,22 +99,24 @@ def gradients(
     tokens: Tensor,
     wanted: list[bool],
     *given: object,
+    consumes: bool = False,
 ) -> list[Tensor]:
-    """Those `wanted` of the leading arguments, in an order that frees large matrices early."""
+    """Those `wanted` of the leading arguments, in an order that frees large matrices early.
+
+    If it `consumes`, the gradient of `both` takes its place.
+    """
     args = Arguments(*given)  # type: ignore[arg-type]
     gate_up, down = (x.mT if args.transposed else x for x in (args.gate_up, args.down))
     found: dict[int, Tensor] = {}
     weights = args.weights.new_empty(rows.shape).index_put_((rows,), args.weights.reshape(-1))
     gathered = _ops._sum_rows.default(grad, tokens[:, None])
-    inner, of_both = grouped_mm(gathered, down, ends), torch.empty_like(both)
-    operands = (
-        *halves(both, args.interleaved),
-        weights[:, None],
-        inner,
-        *halves(of_both, args.interleaved),
-    )
+    inner, of_both = grouped_mm(gathered, down, ends), both if consumes else torch.empty_like(both)
+    operands = *halves(both, args.interleaved), weights[:, None], inner
+    operands += () if consumes else halves(of_both, args.interleaved)
     fusion = _through_gate(args.gate, both.dtype, weights.dtype)
-    op = row_op("moe", fusion, (True,) * len(operands), "_backward", OVERWRITES)
+    op = row_op(
+        "moe", fusion, (True,) * len(operands), "_backward", IN_PLACE if consumes else OVERWRITES
+    )
     of_weights = op.overload(*operands, list(inner.shape))
     if wanted[2]:
         found[2] = like(down, gathered.mT, inner, ends)

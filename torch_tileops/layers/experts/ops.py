@@ -12,7 +12,7 @@ from ...expr.graph import parse
 from ...gemm import ROUTES
 from ...gemm.grouped.ops import grouped_mm
 from ...rowwise.gradients import eager_gradients
-from ...runtime.compat import without_autocast
+from ...runtime.compat import dispatch_modes, keeps_graph, without_autocast
 from ...runtime.op import Deferred, Gradient, Op
 from ...runtime.operands import HALVES, autocasts, widened
 from ...runtime.plan import Decline
@@ -71,9 +71,9 @@ def _backward_flops(*args: Any) -> int:
     return int(2 * index.numel() * sum(sizes))
 
 
-def _backward_steps(*args: Any) -> list[Tensor]:
+def _backward_steps(*args: Any, consumes: bool = False) -> list[Tensor]:
     with without_autocast():
-        return backward.gradients(*args)
+        return backward.gradients(*args, consumes=consumes)
 
 
 def _backward_fake(*args: Any) -> list[Tensor]:
@@ -129,7 +129,10 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     tensors, kept = saved[:TENSORS], saved[TENSORS:]
     if not is_plain_backward(grad):
         return eager_gradients(lambda *own: _eager(*own, *ctx.options)[0], tensors, [grad])
-    found = iter(_backward(grad, *kept, wanted, *tensors, *ctx.options))
+    # A graph that is traced, or that will run again, needs what was saved as it is.
+    is_last = not keeps_graph() and type(kept[0]) is type(grad) is Tensor and not dispatch_modes()
+    function = functools.partial(_backward_steps, consumes=True) if is_last else _backward
+    found = iter(function(grad, *kept, wanted, *tensors, *ctx.options))
     return [next(found) if is_wanted else None for is_wanted in wanted]
 
 

@@ -28,6 +28,9 @@ class SumConfig(NamedTuple):
     vector: int
     """With 1, a row's elements may have any stride."""
     loads: int
+    """Slots whose rows a thread reads at a time."""
+    runs: int
+    """The vectors that it makes."""
     weights: torch.dtype | None
 
 
@@ -41,4 +44,6 @@ class SumParams(NamedTuple):
     out: Any
     rows: Any
     vectors: Any
+    threads: Any
+    """Both of a row."""
     k: Any

@@ -193,18 +193,22 @@ def _sum_rows(
     width, strides = x.shape[1], _in_bytes(x)
     is_aligned = math.gcd(x.misalignment, strides[0], width * x.dtype.itemsize) % VECTOR_BYTES == 0
     vector = VECTOR if is_aligned and x.strides[1] == 1 else 1
-    config = SumConfig(x.dtype, vector, LOADS if k > 2 else 2, weights and weights.dtype)
+    loads, runs = (LOADS, 1) if k > 2 else (k or 1, 4 // (k or 1))
+    config = SumConfig(x.dtype, vector, loads, runs, weights and weights.dtype)
     spec = KernelSpec(f"{NAME}_sum", f"{__package__}.kernel_sum", config)
     vectors, steps, launches = width // vector, _in_bytes(weights) if weights else (0, 0), []
-    most = max(MAX_COUNT // max(vectors, 1), 1)
+    threads = ceil_div(vectors, runs)
+    most = max(MAX_COUNT // max(threads, 1), 1)
     for first in range(0, rows if vectors else 0, most):
         count, factors = (
             min(most, rows - first),
             weights.address + first * steps[0] if weights else 0,
         )
         chosen, sums = index + first * k * 4, out + first * width * x.dtype.itemsize
-        params = SumParams(address, strides, chosen, factors, steps, sums, count, vectors, k)
-        launches.append(Launch(spec, ceil_div(count * vectors, SUM_THREADS), SUM_THREADS, params))
+        params = SumParams(
+            address, strides, chosen, factors, steps, sums, count, vectors, threads, k
+        )
+        launches.append(Launch(spec, ceil_div(count * threads, SUM_THREADS), SUM_THREADS, params))
     return launches
 
 

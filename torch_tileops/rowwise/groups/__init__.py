@@ -1,3 +1,3 @@
 """Group norm, and fused functions that hold one. Their rows are groups of an image's channels."""
 
-ROUTES = ("cluster", "split")
+ROUTES = ("split",)

@@ -1,6 +1,5 @@
 """Combines, in a fixed order, the partial states of a pass into values of groups or channels."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,22 +46,7 @@ def _merge(
 ) -> None:
     number = (cute.arch.block_idx()[0] - p.first) * (threads_in_cta() >> shift)
     number += cute.arch.thread_idx()[0] >> shift
-    combine = partial(folding.combine_lanes, by_warp=by_warp)
-    merge_box(merge, p, slots, channels, number, number < p.count, Int32(1) << shift, combine)
-
-
-def merge_box(
-    merge: Merge,
-    p: MergeParams,
-    slots: Value,
-    channels: Value,
-    number: Value,
-    exists: Value,
-    lanes: Value,
-    combine: Callable[..., State],
-) -> None:
-    """So many neighbouring `lanes` make one result. `combine` brings their states to the first."""
-    trait = TRAITS[merge.kind]()
+    trait, exists, lanes = TRAITS[merge.kind](), number < p.count, Int32(1) << shift
     down, across = divide_unsigned(number, p.across)
     start, size = down * p.lines * channels + across * p.width, p.lines * p.width
 
@@ -84,7 +68,7 @@ def merge_box(
     lane = cute.arch.thread_idx()[0] & lanes - 1
     begun = select(exists, lane, size), trait.identity()
     _, state = repeat(lambda carried: carried[0] < size, begun, step)
-    state = combine(trait, state, lanes)
+    state = folding.combine_lanes(trait, state, lanes, by_warp=by_warp)
     values = (state[1] + state[2], state[3]) if merge.kind == "moments" else state
     for address, dtype, value in zip(p.results, merge.results, values, strict=True):
         words, is_wanted = pack([value], ELEMENT_TYPES[dtype]), (lane == 0) & exists

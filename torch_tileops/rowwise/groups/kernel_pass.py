@@ -43,7 +43,7 @@ def pass_kernel(p: PassParams, setup: Constexpr) -> None:
     A thread keeps its channels, so what varies only with the plane is computed once, ahead of its
     loop over the pixels. Vectors are whole and aligned, in all tensors in the same direction.
     """
-    _run(Thread(p, setup.config, in_cluster=False), setup.arch)
+    _run(Thread(p, setup.config), setup.arch)
 
 
 def _run(thread: "Thread", arch: int) -> None:
@@ -54,13 +54,12 @@ def _run(thread: "Thread", arch: int) -> None:
 class Thread:
     """Its place in a pass, and the pass's steps."""
 
-    def __init__(self, p: PassParams, config: PassConfig, *, in_cluster: bool) -> None:
+    def __init__(self, p: PassParams, config: PassConfig) -> None:
         self.p, self.config, self.formula = p, config, config.formula
         self.traits = [TRAITS[kind]() for kind in config.folds]
         self.index, cta = cute.arch.thread_idx()[0], cute.arch.block_idx()[0]
-        if not in_cluster:
-            cta = select(p.backwards != 0, cute.arch.grid_dim()[0] - 1 - cta, cta)
-        if config.across_channels and not in_cluster:  # Neighbouring CTAs read neighbouring bytes.
+        cta = select(p.backwards != 0, cute.arch.grid_dim()[0] - 1 - cta, cta)
+        if config.across_channels:  # Neighbouring CTAs read neighbouring bytes.
             rest, block = divide_unsigned(cta, p.blocks)
             self.sample, self.split = divide_unsigned(rest, p.splits)
         else:
@@ -122,7 +121,9 @@ class Thread:
         """With every value that follows from these."""
         for value, node in self.formula.expression.numbered():
             if value not in known and all(arg in known for arg in node.args):
-                known[value] = apply(self.formula, value, [known[arg] for arg in node.args])
+                known[value] = apply(
+                    self.formula, value, [known[arg] for arg in node.args], is_brief=True
+                )
         return known
 
     def _plane_values(self) -> dict[int, Elements]:

@@ -76,12 +76,6 @@ class Merge(NamedTuple):
     results: tuple[torch.dtype, ...]
 
 
-class ClusterConfig(NamedTuple):
-    passes: tuple[PassConfig, ...]
-    merges: tuple[tuple[Merge, ...], ...]
-    """After each pass, those that give values of the groups."""
-
-
 class MergeParams(NamedTuple):
     """A result combines a box of the partial states, whose lines are samples and splits."""
 

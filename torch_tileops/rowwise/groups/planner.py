@@ -1,4 +1,7 @@
-"""Plans a graph over samples, groups, channels and pixels as passes and merges."""
+"""Plans a graph over samples, groups, channels and pixels as passes and merges.
+
+One launch, in which a cluster makes all passes over its groups, measured 9% to 35% slower.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -26,7 +29,6 @@ from .params import (
     FIELDS,
     THREADS,
     Access,
-    ClusterConfig,
     Merge,
     MergeParams,
     PassConfig,
@@ -36,14 +38,12 @@ from .params import (
 from .passes import Fold, Pass, passes_of
 from .tiling import MAX_COUNT, Planes, Tiling
 
-PASS, MERGE, CLUSTER = (f"{__package__}.kernel_{name}" for name in ("pass", "merge", "cluster"))
+PASS, MERGE = (f"{__package__}.kernel_{name}" for name in ("pass", "merge"))
 LOADS, MIN_LOADS = 4, 2
 """Vectors that a thread has in flight: in all, and of each input."""
 RESIDENT = 4
 """CTAs on a multiprocessor, which leaves a thread 128 registers. Several folds get more."""
 MERGE_THREADS = 512
-STREAMS = True
-"""Whether the last pass spares the cached elements that it has yet to read. Not measured."""
 
 Merging = tuple[Merge, MergeParams]
 
@@ -82,20 +82,9 @@ def plan(
             layout.by_element(y, is_read=False) if i in stored else frame.by_plane(y)
         )
 
-    loads, tiling = max(LOADS // max(len(read), 1), MIN_LOADS), None
-    if len(passes) > 1 and target.route != "split":
-        size = sum(x.dtype.itemsize for x in read.values())
-        tiling = layout.planes.in_clusters(target.gpu, loads, size, target.route == "cluster")
-    if tiling:
-        route, launches = "cluster", call.in_one_launch(passes, tiling, loads)
-    elif target.route == "cluster":
-        return Decline("the route 'cluster' does not suit these groups")
-    else:
-        route, launches = (
-            "split",
-            call.in_turn(passes, layout.planes.in_passes(target.gpu, loads), loads),
-        )
-    return builder.plan(route, results, layout.copies_in + launches + layout.copies_out)
+    loads = max(LOADS // max(len(read), 1), MIN_LOADS)
+    launches = call.in_turn(passes, layout.planes.tiling(target.gpu, loads), loads)
+    return builder.plan("split", results, layout.copies_in + launches + layout.copies_out)
 
 
 class _Call:
@@ -112,33 +101,18 @@ class _Call:
         for number, each in enumerate(passes):
             config, params, merges = self._pass(each, tiling, loads, number % 2 == 1)
             spec = KernelSpec(f"{self.name}_split", PASS, config)
-            launches.append(Launch(spec, self._grid(tiling), THREADS, params))
-            launches += self._merge(list(merges.values()), params)
+            grid = self.planes.samples * tiling.blocks * tiling.splits
+            launches.append(Launch(spec, grid, THREADS, params))
+            launches += self._merge(merges, params)
         return launches
-
-    def in_one_launch(self, passes: Sequence[Pass], tiling: Tiling, loads: int) -> list[Launch]:
-        """Sums over more than a group are merged after it."""
-        configs, params, merges = zip(
-            *[self._pass(each, tiling, loads, False) for each in passes], strict=True
-        )
-        inner = [[m for fold, m in own.items() if fold.output is None] for own in merges]
-        outer = [m for own in merges for fold, m in own.items() if fold.output is not None]
-        kinds, boxes = [tuple([tuple([m[i] for m in own]) for own in inner]) for i in range(2)]
-        shift = min(_lanes_for([m for own in inner for m in own]), WARP).bit_length() - 1
-        spec = KernelSpec(f"{self.name}_cluster", CLUSTER, ClusterConfig(configs, kinds))
-        launch = Launch(spec, self._grid(tiling), THREADS, (params, boxes, shift), tiling.cluster)
-        return [launch, *self._merge(outer, params[0])]
-
-    def _grid(self, tiling: Tiling) -> int:
-        return self.planes.samples * tiling.blocks * tiling.splits
 
     def _pass(
         self, own: Pass, tiling: Tiling, loads: int, backwards: bool
-    ) -> tuple[PassConfig, PassParams, dict[Fold, Merging]]:
+    ) -> tuple[PassConfig, PassParams, list[Merging]]:
         planes, stores = self.planes, self.stores if own.stores else []
         inputs = [self.known[x] for x in own.inputs]
         slots = planes.samples * tiling.splits * planes.channels
-        merges = {fold: self._merging(fold, tiling.splits, slots) for fold in own.folds}
+        merges = [self._merging(fold, tiling.splits, slots) for fold in own.folds]
         config = PassConfig(
             own.formula,
             tuple([access for access, _ in inputs]),
@@ -148,12 +122,12 @@ class _Call:
             planes.vector,
             loads,
             RESIDENT - (len(own.folds) > 2),
-            STREAMS and bool(own.stores),
+            bool(own.stores),
         )
         params = PassParams(
             tuple([x for _, x in inputs]),
             tuple([y for _, y in stores]),
-            tuple([box.partials for _, box in merges.values()]),
+            tuple([box.partials for _, box in merges]),
             axis(planes.depth, ())[:3],
             slots,
             planes.channels,

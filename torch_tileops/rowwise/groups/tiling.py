@@ -1,6 +1,5 @@
-"""How CTAs share the planes of a call, and with that its route."""
+"""How CTAs share the planes of a call."""
 
-import math
 from typing import NamedTuple
 
 from ...primitives.hardware import WARP
@@ -16,11 +15,6 @@ MAX_TURNS = 8
 """More would leave multiprocessors idle at the end, for little saving at the start."""
 LINE_BYTES = 128
 """What a warp reads of a pixel, at least."""
-MIN_LINE_BYTES = 64
-"""The same in a cluster, where narrow CTAs let fewer of them make whole groups."""
-CLUSTER_BYTES, MAX_CLUSTER_BYTES = 2**15, 3 * 2**14
-"""What a CTA of a cluster reads: if possible, and at most. Those that run must fit the L2.
-Neither is measured."""
 
 
 class Tiling(NamedTuple):
@@ -31,7 +25,6 @@ class Tiling(NamedTuple):
     splits: int
     step: int
     """The pixels that a CTA covers with a vector for each thread."""
-    cluster: int = 1
 
 
 class Planes(NamedTuple):
@@ -48,37 +41,13 @@ class Planes(NamedTuple):
     def channels(self) -> int:
         return self.groups * self.depth
 
-    def in_passes(self, gpu: Gpu, loads: int) -> Tiling:
+    def tiling(self, gpu: Gpu, loads: int) -> Tiling:
         lanes = self._lanes(loads)
         width, step = self._tile(lanes)
         blocks, batches = ceil_div(self.channels, width), ceil_div(self.pixels, step * loads)
         wanted = max(gpu.sms * CTAS_PER_SM // (self.samples * blocks), ceil_div(batches, MAX_TURNS))
         most = max(MAX_COUNT // (self.samples * self.channels), 1)
         return Tiling(lanes, blocks, _even(batches, min(wanted, most)), step)
-
-    def in_clusters(self, gpu: Gpu, loads: int, read: int, is_asked: bool) -> Tiling | None:
-        """`read` is the bytes of an element in all inputs. None if a group is too large."""
-        found, widest = [], self._lanes(loads)
-        narrowest = min(widest, MIN_LINE_BYTES // (self.vector * self.itemsize))
-        for lanes in [widest >> i for i in range(widest.bit_length())]:
-            if lanes < (narrowest if self.across_channels else widest):
-                break
-            width, step = self._tile(lanes)
-            blocks, batches = ceil_div(self.channels, width), ceil_div(self.pixels, step * loads)
-            together = min(math.lcm(self.depth, width) // width, blocks)
-            blocks, room = (
-                together * ceil_div(blocks, together),
-                gpu.max_cluster // together,
-            )
-            size = min(width, self.channels) * self.pixels * read
-            wanted = max(ceil_div(size, CLUSTER_BYTES), 2 * gpu.sms // (self.samples * blocks), 1)
-            if room and self.samples * self.channels * room <= MAX_COUNT:
-                splits = _even(batches, min(wanted, room))
-                tiling = Tiling(lanes, blocks, splits, step, together * splits)
-                found.append((max(size // splits, CLUSTER_BYTES), -lanes, tiling))
-        if not found or (min(found)[0] > MAX_CLUSTER_BYTES and not is_asked):
-            return None
-        return min(found)[-1]
 
     def _lanes(self, loads: int) -> int:
         if not self.across_channels:
