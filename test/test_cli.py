@@ -28,6 +28,7 @@ def test_the_demo_checks_every_example_and_shows_its_kernels(capsys):
     output = capsys.readouterr().out
     shown = "speed-up" if torch.cuda.is_available() else "lines of PTX"
     assert output.count("correct") == output.count(shown) == len(demo.EXAMPLES)
+    assert "linear_cross_entropy: the model" in output
     assert ("no GPU" in output) != torch.cuda.is_available()
 
 

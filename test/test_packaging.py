@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import zipfile
 
 from support import ROOT
 
 SHIPPED = ("pyproject.toml", "setup.py", "README.md", "csrc", "torch_tileops")
+SHIPPED += ("MANIFEST.in", "test", "benchmarks", "docs", "examples")
 
 
 def test_an_installed_wheel_runs_the_demo_and_builds_its_launcher(tmp_path):
@@ -18,6 +20,13 @@ def test_an_installed_wheel_runs_the_demo_and_builds_its_launcher(tmp_path):
         (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, source / name)
     build = [sys.executable, "-m", "build", "--no-isolation", source]
     subprocess.run(build, check=True, capture_output=True)
+    (sdist,) = source.glob("dist/*.tar.gz")
+    with tarfile.open(sdist) as archive:
+        packed = {name.partition("/")[2] for name in archive.getnames()}
+    needed = [
+        path for name in SHIPPED[-4:] for path in (source / name).rglob("*") if path.is_file()
+    ]
+    assert {str(x.relative_to(source)) for x in needed if x.suffix != ".pyc"} <= packed
     (wheel,) = source.glob("dist/*.whl")
     zipfile.ZipFile(wheel).extractall(site)
 

@@ -35,3 +35,11 @@ def test_a_kernel_does_not_depend_on_another_familys():
     names = {str(path.relative_to(sources.ROOT)) for path in files}
     assert {"gemm/epilogue_wgmma.py", "primitives/pipeline.py", "runtime/compiler.py"} <= names
     assert [name for name in names if "/kernel_" in name] == ["gemm/kernel_wgmma.py"]
+
+
+def test_a_long_wait_for_the_compiler_is_explained_once(tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(kernels, "_seconds", [kernels.QUIET_SECONDS - 1e-6])
+    for spec in kernels_of("lists", TYPICAL_GPUS[90], [torch.bfloat16])[:2]:
+        kernels.binary(spec, 90, "test")
+    assert capsys.readouterr().err == f"tileops: compiling kernels, once, into {tmp_path}\n"

@@ -1,6 +1,7 @@
 """What the tests of every family share."""
 
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -55,7 +56,7 @@ def start_python(code, **env):
 def output_of(process):
     output, _ = process.communicate(timeout=600)
     assert process.returncode == 0, output
-    return output
+    return re.sub(r"tileops: compiling kernels.*\n", "", output)  # That depends on the clock.
 
 
 def run_python(code, **env):

@@ -87,5 +87,5 @@ def _narrow(make: Callable[..., Tensor], dtype: torch.dtype) -> Iterator[Callabl
             yield partial(functions.quantized_linear, make(m, k), *weight)
         operands = make(m, k, dtype=fp8), make(n, k, dtype=fp8).T
         for shapes in (((), ()), ((m, 1), (1, n))):
-            scales = [make(*shape, dtype=float32) for shape in shapes]
-            yield partial(functions.scaled_mm, *operands, *scales, out_dtype=dtype)
+            of_a, of_b = (make(*shape, dtype=float32) for shape in shapes)
+            yield partial(functions.scaled_mm, *operands, of_a, of_b, out_dtype=dtype)

@@ -6,9 +6,11 @@ import functools
 import gc
 import importlib
 import json
+import multiprocessing
 import struct
 import sys
 import threading
+import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +25,7 @@ from .plan import Binary, KernelSpec, Launch
 
 CUDA_MAJORS = (13, 12)
 """CuTeDSL compiles for the newest of these that is installed and that the driver runs."""
+QUIET_SECONDS = 3
 FIELDS = dict.fromkeys((1, 2, 4), "i") | {8 * TABLE_WORDS: "q" * TABLE_WORDS}
 """Of `Kernel.params`, by a parameter's bytes. Any other has one field of 64 bits."""
 
@@ -55,6 +58,8 @@ class Unavailable(Exception):
 _lock = threading.RLock()  # The compiler is not thread-safe.
 _loaded: dict[tuple[KernelSpec, int], Kernel | str] = {}
 _warned: set[str] = set()
+_seconds: list[float] = []
+"""Of each compile."""
 
 
 def kernel(spec: KernelSpec, gpu: Gpu, device: int, op: str) -> Kernel:
@@ -91,11 +96,22 @@ def binary(spec: KernelSpec, arch: int, op: str) -> Binary:
         if runs and (entry := store.read(store.folder() / f"{start}-cu{major}-{end}")):
             header, _, cubin = entry.partition(b"\n")
             return Binary._make([*json.loads(header), cubin])
-    compiled = compile_spec(spec, arch, op)
+    with _announced():
+        compiled = compile_spec(spec, arch, op)
     major = importlib.import_module("cutlass").CUDA_VERSION.major
     entry = json.dumps(compiled[:-1]).encode() + b"\n" + compiled.cubin
     store.write(f"{start}-cu{major}-{end}", entry)
     return compiled
+
+
+@contextlib.contextmanager
+def _announced() -> Iterator[None]:
+    """Says once why a program has been waiting, unless it is a worker that compiles ahead."""
+    start, before = time.monotonic(), sum(_seconds)
+    yield
+    _seconds.append(time.monotonic() - start)
+    if before < QUIET_SECONDS <= sum(_seconds) and not multiprocessing.parent_process():
+        print(f"tileops: compiling kernels, once, into {store.folder()}", file=sys.stderr)
 
 
 def cached_for(arch: int) -> list[Path]:
