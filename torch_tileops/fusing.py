@@ -12,7 +12,7 @@ from .elementwise import fused as elementwise
 from .expr.framing import ROW_STEPS, frame
 from .expr.numbers import Passed
 from .expr.outside import Reader, Watch
-from .expr.products import Computed, Product
+from .expr.products import Computed, Product, differentiated
 from .expr.recording import Recording, Symbol
 from .expr.refusal import Unfusable, refuse
 from .expr.spellings import device_of
@@ -165,13 +165,17 @@ def _entry(cache: Any, r: Recording, returned: Any, reader: Reader) -> Entry:
     else:
         made = [y.tensor for y in results]
         calls = [Call(*declare(results), made)]
-    names, lines = dict(reader.seen), []
+    names, lines, reached = dict(reader.seen), [], differentiated(r, results)
+    # Otherwise the graph would lead to them, and what made them could get gradients of zero.
+    idle = [x.tensor for x in given if x.requires_grad and id(x.tensor) not in reached]
+    detached = {id(x): f"{names[id(x)]}.detach()" for x in idle if r.has_gradients}
 
     def name_of(x: Any) -> str:
         return names[id(x)] if isinstance(x, Tensor | tuple) else r.host.name_of(x)
 
     for i, call in enumerate(calls):
-        text = f"{r.host.name_of(call.function)}({', '.join(map(name_of, call.args))})"
+        args = [detached.get(id(x)) or name_of(x) for x in call.args]
+        text = f"{r.host.name_of(call.function)}({', '.join(args)})"
         own = [f"y{i}_{j}" for j in range(len(call.results))]
         lines.append(f"{', '.join(own)} = {text}")
         names.update(zip(map(id, call.results), own, strict=True))

@@ -96,22 +96,23 @@ class QuantizedLinear(torch.nn.Module):
         return f"{sizes}, bias={self.bias is not None}, dtype={self.values.dtype}"
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """As integers, the buffers move between devices, and no cast of floats reaches them."""
-        dtype = self.values.dtype
-        self.values, self.scales = self.values.view(torch.int8), self.scales.view(torch.int32)
-        try:
-            return super()._apply(fn, recurse)
-        finally:
-            self.values, self.scales = self.values.view(dtype), self.scales.view(torch.float32)
+        """The buffers move between devices, and no cast reaches them."""
+
+        def keeping_dtypes(x: Tensor) -> Tensor:
+            y, is_buffer = fn(x), x is self.values or x is self.scales
+            return x.to(y.device) if is_buffer and y.dtype != x.dtype else y
+
+        return super()._apply(keeping_dtypes, recurse)
 
     def _load_from_state_dict(self, state: Mapping[str, Any], prefix: str, *args: Any) -> None:
-        """Values of another dtype would be rounded without a word."""
-        values, errors = state.get(f"{prefix}values"), args[-1]
-        if isinstance(values, Tensor) and values.dtype != self.values.dtype:
-            errors.append(
-                f"{prefix}values is {values.dtype}, but the module has {self.values.dtype}"
-            )
-        else:
+        """Buffers of another dtype have been rounded, or would be without a word."""
+        errors = [
+            f"{prefix}{name} is {given.dtype}, but the module has {own.dtype}"
+            for name, own in (("values", self.values), ("scales", self.scales))
+            if isinstance(given := state.get(prefix + name), Tensor) and given.dtype != own.dtype
+        ]
+        args[-1].extend(errors)
+        if not errors:
             super()._load_from_state_dict(state, prefix, *args)
 
 

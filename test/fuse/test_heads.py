@@ -193,3 +193,32 @@ def test_memory_is_bounded_by_the_weight_and_a_chunk(function, dtype):
         args = arguments(function, "meta", dtype, tokens, features, classes)
         spare, weight = spare_bytes(ours, args), args[1].nbytes
         assert 0 < spare <= (weight + 1.25 * 2**30 if tokens > 32 else weight / 3)
+
+
+TEACHERS = {
+    "detached": lambda z: z.float().log_softmax(-1).detach().exp(),
+    "detached logits": lambda z: z.detach().float().softmax(-1),
+    "compared": lambda z: (z == z.amax(-1, keepdim=True)).float(),
+}
+
+
+@pytest.mark.parametrize("teacher", TEACHERS)
+def test_what_no_gradient_reaches_gets_none_and_not_zeros(teacher, graphs):
+    h, w, g, u = arguments(distillation, graphs)
+
+    def function(h, w, g, u):
+        taught = TEACHERS[teacher](F.linear(g, u))
+        return (taught * F.linear(h, w).float().log_softmax(-1)).sum(-1).mean()
+
+    tileops.fuse(function)(h, w, tileops.silu(g), u).backward()
+    assert h.grad.any() and w.grad.any() and g.grad is u.grad is None
+
+
+def test_an_unused_result_sends_no_gradient(graphs):
+    h, w, g, u = arguments(distillation, graphs)
+
+    def function(h, w, g, u):
+        return F.linear(h, w).float().logsumexp(-1), F.linear(g, u).float().logsumexp(-1)
+
+    tileops.fuse(function)(h, w, g, u)[0].sum().backward()
+    assert w.grad.any() and g.grad is u.grad is None

@@ -1,5 +1,7 @@
 """`moe`, against every expert on every token."""
 
+from functools import partial
+
 import pytest
 import torch
 from gemm import plain
@@ -7,7 +9,7 @@ from torch.nn import functional as F
 
 import torch_tileops as tileops
 from benchmarks.cases.experts import sorted_and_grouped
-from support import meta, run_python
+from support import KERNEL_DEVICE, meta, run_python
 from support.accuracy import assert_accurate, assert_same, to_float64
 from support.fused import with_gradients
 
@@ -212,3 +214,15 @@ def test_bad_shapes_are_named(device):
         tileops.moe(x, gate_up[:, :72], down, index, weights)
     with pytest.raises(RuntimeError, match="index must be int32 or int64"):
         tileops.moe(x, gate_up, down, weights, weights)
+
+
+@pytest.mark.parametrize(
+    "gate",
+    [lambda g, u: g * u / g.shape[-1], lambda g, u: g * u / len(u[0]), lambda g, u: g.double() * u],
+)
+def test_a_gate_that_reads_a_size_or_widens_to_float64_keeps_its_meaning(gate):
+    args, _ = arguments(KERNEL_DEVICE or "cpu")
+    own = lambda g, u: gate(g, u).to(g.dtype)  # noqa: E731
+    found = [with_gradients(partial(module.moe, gate=own), *args) for module in (tileops, plain)]
+    for ours, eager in zip(*found, strict=True):
+        assert (ours - eager).float().norm() < 0.05 * eager.float().norm()

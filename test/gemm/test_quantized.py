@@ -152,3 +152,16 @@ def test_a_saved_state_dict_loads_whole(kind):
     assert_same(module(x), QuantizedLinear.from_linear(small_linear(), kind)(x))
     with pytest.raises(RuntimeError, match=f"values is {kind}, but the module has"):
         QuantizedLinear(32, 6, dtype=E5M2).load_state_dict(saved)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, E4M3], ids=str)
+def test_no_cast_or_idle_move_touches_a_modules_weight(dtype):
+    module = tileops.nn.QuantizedLinear.from_linear(torch.nn.Linear(16, 8), dtype)
+    values, scales = module.values, module.scales
+    with torch.inference_mode():
+        module.to("cpu")
+    module.type(torch.half).type(torch.float64).bfloat16()
+    assert module.values is values and module.scales is scales
+    assert module.bias.dtype == torch.bfloat16
+    with pytest.raises(RuntimeError, match=r"scales is torch\.float16"):
+        module.load_state_dict(module.state_dict() | {"scales": scales.half()}, assign=True)

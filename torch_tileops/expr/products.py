@@ -5,12 +5,13 @@ Such a tensor is a meta tensor, which the graph reads as it reads an argument.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .graph import Term
 from .numbers import pinned
 from .recording import Recording, Symbol
 from .refusal import refuse
@@ -200,3 +201,24 @@ TRANSPOSES: dict[str, Callable[..., Tensor]] = {
     "mT": _t,
     "transpose": _transpose,
 }
+
+
+def differentiated(r: Recording, results: Sequence[Symbol]) -> set[int]:
+    """The ids of the tensors in memory, arguments among them, that a gradient may reach."""
+    makers, found = {id(step.result): step for step in r.steps}, set[int]()
+    waiting: list[Any] = [y.term for y in results if y.requires_grad]
+    while waiting:
+        if id(x := waiting.pop()) in found:
+            continue
+        found.add(id(x))
+        step = makers.get(id(x))
+        if isinstance(x, Term) and x in r.leaves:
+            waiting.append(r.leaves[x].source)
+        elif isinstance(x, Term):
+            if x.node.op != "detach" and r.kinds[x.value].dtype.is_floating_point:
+                waiting += x.args
+        elif isinstance(step, Viewed):
+            waiting += [step.base] * (step.function.name != "detach")
+        elif step is not None:
+            waiting += [step.symbol.term] if isinstance(step, Computed) else step[1:]
+    return found

@@ -49,9 +49,10 @@ ALIASES = {
     }.items()
     for alias in aliases.split()
 }
-METADATA = frozenset(
-    "shape size dim ndim ndimension numel nelement len stride is_contiguous dtype itemsize "
-    "element_size is_floating_point is_complex is_signed layout is_nested is_sparse".split()
+SIZES = frozenset("shape size numel nelement len stride is_contiguous".split())
+METADATA = SIZES | frozenset(
+    "dim ndim ndimension dtype itemsize element_size is_floating_point is_complex is_signed layout "
+    "is_nested is_sparse".split()
 )
 OF_DEVICE: dict[str, Callable[[torch.device], Any]] = {
     "device": lambda device: device,
@@ -90,6 +91,9 @@ class Tracer(TorchFunctionMode):
         finally:
             sys.setprofile(watch)
 
+    def read_metadata(self, name: str) -> None:
+        """The function has asked for this fact about a tensor."""
+
     def _call(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         r, spelled = self.recording, func.__name__.partition(".")[0]
         spelled = func.__self__.__name__ if spelled == "__get__" else spelled
@@ -108,6 +112,8 @@ class Tracer(TorchFunctionMode):
         if args and isinstance(args[0], Tensor):
             symbol = r.symbol(args[0])
             if name in METADATA:
+                if not self._depth:
+                    self.read_metadata(name)
                 return func(*args, **kwargs)
             if name in OF_DEVICE:
                 return OF_DEVICE[name](device_of(r, args[0]))

@@ -68,7 +68,9 @@ def moe(
         return experts.formula(gate, *args, "")[0]
     if text := gates.text_of(gate, args[0].dtype):  # type: ignore[union-attr]
         return _ops.moe.default(*args, text)
-    reason = "the gate is not an elementwise function of its two arguments and of numbers"
+    reason = (
+        "the gate is not an elementwise function of its two arguments alone, in float32 at most"
+    )
     result: Tensor = run_declined("moe", reason, lambda: experts.formula(gate, *args, "")[0])
     return result
 

@@ -167,7 +167,9 @@ def _gradients(head: Head, ctx: Any, *grads: Tensor | None) -> list[Tensor | Non
     if all(grad is None for grad in grads):
         return []
     if is_plain_backward(*grads):
-        return backward(head, [*tensors, *ctx.numbers], ctx.wanted, kept, grads)
+        found = backward(head, [*tensors, *ctx.numbers], ctx.wanted, kept, grads)
+        reached = head.reached(ctx.wanted, tuple([i for i, x in enumerate(grads) if x is not None]))
+        return [grad if i in reached else None for i, grad in enumerate(found)]
     with without_autocast():
         return eager_gradients(lambda *own: tuple(head.whole(*own, *ctx.numbers)), tensors, grads)
 

@@ -69,6 +69,12 @@ class Head(NamedTuple):
         logits = [i for i, own in enumerate(self.products) if set(own) & set(wanted)]
         return (*logits, *[i - self.shift for i in wanted if i >= self.products[-1].stop])
 
+    def reached(self, wanted: Sequence[int], seeds: tuple[int, ...]) -> list[int]:
+        """Those of the arguments `wanted` that get a gradient from the results `seeds`."""
+        derived = row_autodiff.backward_of(self.body, self.in_body(wanted), seeds)
+        targets = {share.position for share in derived.shares}
+        return [i for i in wanted if targets.intersection(self.in_body([i]))]
+
     def whole(self, *args: Any) -> list[Tensor]:
         """In PyTorch's ops, with all of the logits."""
         logits = [torch.nn.functional.linear(*[args[i] for i in own]) for own in self.products]

@@ -123,3 +123,14 @@ def test_what_has_no_epilogue_is_no_mlp():
     assert [name for name in kinds if kinds[name] == "mlp"] == ["bert.encoder.layer.0.intermediate"]
     for last in (nn.Linear(9, 9), nn.Softmax(-1)):
         assert "" not in tileops.patch(nn.Sequential(nn.Linear(9, 9), last)).replaced
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_nested_inputs_jit_traces_and_missing_weights_work_as_before():
+    module, patched = twins(MODULES["sequential"]().bfloat16())
+    x = torch.randn(2, 1, 32).bfloat16()
+    with evaluating():
+        assert torch.equal(patched(torch.nested.nested_tensor(list(x)))[1], module(x)[1])
+        assert torch.equal(torch.jit.trace(patched, x)(x), module(x))
+    module[0].weight = None
+    assert not tileops.patch(module).replaced

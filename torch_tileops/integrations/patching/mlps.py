@@ -32,9 +32,11 @@ def replacement_for(
 ) -> Replacement | None:
     """`separately` takes the calls that cannot be fused. It is the answer if none can."""
     children: list[Any] = list(module.children())
-    weights = [x.weight for x in children if _is_projection(x)]
+    weights: list[Any] = [getattr(x, "weight", None) for x in children if _is_projection(x)]
     others = [x for x in children if not _is_projection(x)]
-    if not weights or any([*x.parameters(), *x.children()] for x in others):
+    if not weights or not all(isinstance(x, Tensor) for x in weights):
+        return separately
+    if any([*x.parameters(), *x.children()] for x in others):
         return separately
     parts: Any = tuple(
         [(type(x), getattr_static(type(x), "forward"), _is_projection(x)) for x in children]
@@ -70,6 +72,8 @@ def _can_fuse(module: nn.Module, parts: Parts, x: Any) -> bool:
     children: list[Any] = list(module.children())
     if type(x) is not Tensor or x.dim() < 2 or not fusing.has_kernels(x.device):
         return False
+    if x.is_nested or x.layout is not torch.strided or torch.jit.is_tracing():
+        return False
     if len(children) != len(parts):
         return False
     largest = 0
@@ -77,7 +81,7 @@ def _can_fuse(module: nn.Module, parts: Parts, x: Any) -> bool:
         if type(child) is not cls or cls.forward is not forward or is_watched(child):
             return False
         if is_projection:
-            weight = child.weight
+            weight = getattr(child, "weight", None)
             if type(weight) is not nn.Parameter or not has_16_bit_products(weight):
                 return False
             largest = max(largest, weight.numel())

@@ -12,7 +12,7 @@ from ...expr.framing import ROW_STEPS
 from ...expr.outside import Reader, Watch
 from ...expr.recording import Recording
 from ...expr.refusal import Unfusable, refuse
-from ...expr.trace import Tracer, apart
+from ...expr.trace import SIZES, Tracer, apart
 
 MAX_READERS = 32
 
@@ -21,6 +21,14 @@ Gate = Callable[[Tensor, Tensor], Tensor]
 _readers: dict[Any, tuple[Callable[..., Any], dict[Any, str]]] = {}
 """Each checks a gate and gives its key, and has the expression of each key that it has seen."""
 _lock = threading.Lock()
+
+
+class _Sizeless(Tracer):
+    """A gate is traced once for all shapes."""
+
+    def read_metadata(self, name: str) -> None:
+        if name in SIZES:
+            refuse("a gate that reads a size")
 
 
 def _applied(gate: Gate, dtype: torch.dtype, *halves: Tensor) -> Tensor:
@@ -52,7 +60,7 @@ def _record(watch: Watch, r: Recording) -> str:
     halves = [torch.empty(2, 3, dtype=dtype, device="meta", requires_grad=True) for _ in range(2)]
     inputs = [r.term(x) for x in halves]
     torch.set_grad_enabled(True)
-    with Tracer(r):
+    with _Sizeless(r):
         sys.setprofile(watch)
         try:
             y = _applied(gate, dtype, *halves)
@@ -62,4 +70,7 @@ def _record(watch: Watch, r: Recording) -> str:
     is_elementwise = not any(term.node.op in (*ROW_STEPS, "view") for term in terms)
     if r.steps or not is_elementwise or {t for t in terms if t in r.leaves} != set(inputs):
         refuse("a gate that is not an elementwise function of its two arguments")
+    kinds = [r.kinds[term.value] for term in terms]
+    if any(kind.dtype == torch.float64 and not kind.on_host for kind in kinds):
+        refuse("a gate that computes in float64")
     return r.builder.finish([r.term(y)], inputs).text
