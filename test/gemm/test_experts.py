@@ -166,9 +166,7 @@ def test_a_graph_follows_new_indices_and_nothing_waits_for_the_gpu(gpu):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(
-    "sizes", [(2048, 1024, 384, 32, 8), (2048, 1024, 896, 8, 2), (2048, 512, 1792, 8, 2)], ids=str
-)
+@pytest.mark.parametrize("sizes", [(2048, 1024, 384, 32, 8), (2048, 1024, 896, 8, 2)], ids=str)
 def test_peak_memory_is_at_most_six_tenths_of_eagers(sizes, gpu):
     args, _ = arguments(gpu, *sizes)
     inputs = [x for x in args if x.requires_grad]

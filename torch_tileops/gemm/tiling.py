@@ -114,7 +114,7 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
                 width = VECTOR * ceil_div(n, waves * sms // stacked * VECTOR)
                 width = min(max(width, MIN_WIDTH), n, columns)
             # The smallest tiles lose by waiting for each other as often as they gain.
-            may_pair = gpu.max_cluster > 1 and m >= rows > STRIP_ROWS and width == columns
+            may_pair = min(gpu.max_cluster, sms) > 1 and m >= rows > STRIP_ROWS and width == columns
             for pairs in PAIRINGS if may_pair else (ALONE,):
                 if pairs == ALONE or (m > rows and p.grouping != ALONG_M, across > 1)[pairs[1]]:
                     tiling = Tiling(0, tile, width, splits, pairs, shape)
