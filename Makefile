@@ -30,6 +30,7 @@ lint: $(SETUP)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	$(PYTHON) -c 'import clang_format; clang_format.clang_format()' --dry-run -Werror csrc/*
 
 bench: $(SETUP)
 	$(PYTHON) -m benchmarks $(ARGS)

@@ -37,7 +37,6 @@ PROGRAMS = {
     "host": "benchmarks.host",
     "first-call": "benchmarks.first_call",
     "models": "benchmarks.models",
-    "loss": "benchmarks.linear_cross_entropy",
 }
 """These need the machine to themselves."""
 PARTS = [*CASES, *PROGRAMS]

@@ -16,7 +16,8 @@ from .tables import WAYS, WORKLOAD_NAMES, peer_name
 
 COLOURS = dict(zip((OURS, *PEERS), ("C3", "C7", "C9", "C0", "C5", "C2", "C1"), strict=True))
 COLOURS["fuse"] = "C4"
-WAY_COLOURS = dict(zip(WAYS, ("C7", "C1", "C6", "C3", "C0", "C4", "C5"), strict=True))
+WAY_COLOURS = dict(zip(WAYS, ("C7", "C1", "C6", "C3", "C2", "C0", "C4", "C5"), strict=True))
+MAX_LEVEL_LABELS = 6
 STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -48,8 +49,8 @@ def _by_size(rows: Sequence[Row], pattern: str, is_odd: bool) -> dict[int, Row]:
     return {size: row for size, row in found.items() if size % 2 == is_odd}
 
 
-def _ceilings(results: Results) -> Ceilings:
-    return Ceilings(*results.of("card")[0]["ceilings"])
+def _ceilings(results: Results, part: str) -> Ceilings:
+    return Ceilings(*results.of("card", results.each(part)[0]["card"])[0]["ceilings"])
 
 
 def _legend(figure: Figure) -> None:
@@ -64,7 +65,7 @@ def bandwidth(figure: Figure, results: Results) -> None:
     for op, pair in zip(ROW_OPS, grid, strict=True):
         for axes, is_odd in zip(pair, (False, True), strict=True):
             rows = _by_size(results.of("row-curve"), rf"{op} \d+x(\d+)", is_odd)
-            _curves(axes, rows, "bytes", _ceilings(results).bytes_per_us)
+            _curves(axes, rows, "bytes", _ceilings(results, "row-curve").bytes_per_us)
             axes.set_title(f"{op}, {'one less than ' * is_odd}a power of two")
         pair[0].set_ylabel("TB/s")
     _legend(figure)
@@ -73,8 +74,8 @@ def bandwidth(figure: Figure, results: Results) -> None:
 def matmul(figure: Figure, results: Results) -> None:
     figure.suptitle(f"Matrix rate against N, at M = {M} and K = {K} in bf16")
     for axes, is_odd in zip(figure.subplots(1, 2, sharey=True), (False, True), strict=True):
-        rows = _by_size(results.of("matmul-curve"), r"linear m\d+ n(\d+)", is_odd)
-        _curves(axes, rows, "flops", _ceilings(results).flops_per_us)
+        rows = _by_size(results.each("matmul-curve"), r"linear m\d+ n(\d+)", is_odd)
+        _curves(axes, rows, "flops", _ceilings(results, "matmul-curve").flops_per_us)
         axes.set_title("N odd" if is_odd else "N a multiple of 128")
     figure.axes[0].set_ylabel("TFLOP/s")
     _legend(figure)
@@ -86,13 +87,13 @@ def _bars(axes: Any, groups: Sequence[str], series: Mapping[tuple[str, str], lis
     for i, ((name, colour), values) in enumerate(series.items()):
         places = [group - 0.4 + (i + 0.5) * width for group in range(len(groups))]
         axes.bar(places, values, width, color=colour, label=name)
-    slanted = {"rotation": 35, "ha": "right"} if len(groups) > len(WORKLOAD_NAMES) else {}
+    slanted = {"rotation": 35, "ha": "right"} if len(groups) > MAX_LEVEL_LABELS else {}
     axes.set_xticks(range(len(groups)), groups, **slanted)
 
 
 def host(figure: Figure, results: Results) -> None:
     figure.suptitle("Host time of a call")
-    rows, axes = [row for row in results.of("host") if "eager" in row], figure.subplots()
+    rows, axes = [row for row in results.each("host") if "eager" in row], figure.subplots()
     series = {
         (name, COLOURS[name]): [row[key] for row in rows]
         for name, key in ((OURS, "ours"), ("eager", "eager"))
@@ -119,14 +120,18 @@ def first_call(figure: Figure, results: Results) -> None:
 
 def models(figure: Figure, results: Results) -> None:
     figure.suptitle("A step of a whole model")
-    times = {(row["workload"], row["contender"]): row.get("ms", 0) for row in results.of("models")}
+    times = {
+        (row["workload"], row["contender"]): row.get("ms", 0) for row in results.each("models")
+    }
+    shown = {key: name for key, name in WORKLOAD_NAMES.items() if (key, "eager") in times}
     series = {
         (name.replace("`", ""), WAY_COLOURS[way]): [
-            times.get((workload, way), 0) / times[workload, "eager"] for workload in WORKLOAD_NAMES
+            times.get((workload, way), 0) / times[workload, "eager"] for workload in shown
         ]
         for way, name in WAYS.items()
+        if any((workload, way) in times for workload in shown)
     }
-    _bars(figure.subplots(), list(WORKLOAD_NAMES.values()), series)
+    _bars(figure.subplots(), list(shown.values()), series)
     figure.axes[0].set_ylabel("time, over eager's")
     _legend(figure)
 

@@ -14,7 +14,7 @@ Row = dict[str, Any]
 class Results(NamedTuple):
     rows: list[Row]
     card: str = H100_NAME
-    """The one that the docs show in full."""
+    """The one whose figures the docs prefer."""
 
     @classmethod
     def committed(cls) -> "Results":
@@ -25,6 +25,11 @@ class Results(NamedTuple):
 
     def of(self, part: str, card: str | None = None) -> list[Row]:
         return [row for row in self.rows if (row["part"], row["card"]) == (part, card or self.card)]
+
+    def each(self, part: str) -> list[Row]:
+        """For each case, the row of the first card that has one."""
+        rows = [row for card in self.cards()[::-1] for row in self.of(part, card)]
+        return sorted({row["case"]: row for row in rows}.values(), key=lambda row: row["case"])
 
 
 def read(path: Path) -> list[Row]:

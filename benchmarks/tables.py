@@ -12,12 +12,14 @@ PEER_NAMES = {
     "inductor": "Inductor",
     "inductor-tuned": "tuned Inductor",
     "liger": "Liger",
+    "cublaslt": "cuBLASLt",
 }
 WAYS = {
     "eager": "eager",
     "liger": "Liger",
     "enable": "`enable()`",
     "patch": "`patch`",
+    "patch+enable": "`patch` and `enable()`",
     "compile": "`torch.compile`",
     "backend": "the `tileops` backend",
     "patch+compile": "`patch` and `torch.compile`",
@@ -29,13 +31,21 @@ WORKLOAD_NAMES = {
     "lora": "LoRA",
     "decode": "decoding",
     "decode-graph": "decoding from a graph",
+    "llama-step": "Llama step",
+    "qwen3-step": "Qwen3 step",
+    "moe-step": "MoE step",
+    "bert-step": "BERT step",
+    "vit-step": "ViT step",
+    "unet-step": "UNet step",
+    "sampling": "sampling",
 }
 HEADLINES = (
     "argmax 1x128256 dim1 f32",
     "softmax 4096x50257 bf16",
     "cross_entropy fwd+bwd 8192x50257 bf16",
-    "linear m8192 n50257 k768 bf16",
-    "linear m8192 n8192 k8192 bf16",
+    "mlp fwd+bwd m8192 n3072 k1024 bf16",
+    "head_loss fwd+bwd m4096 n151936 k1024 bf16",
+    "moe fwd+bwd t8192 e128 top8 h2048 i768",
 )
 
 
@@ -47,6 +57,10 @@ def table(head: Sequence[str], lines: Iterable[Sequence[object]], words: int = 0
 
 def peer_name(name: str) -> str:
     return PEER_NAMES.get(name, name)
+
+
+def card_name(card: str) -> str:
+    return card.split()[1]
 
 
 def target_of(row: Row) -> float:
@@ -87,24 +101,24 @@ def summary(results: Results) -> str:
             kinds = {"all" if len(row["peers"]) > 1 else "eager" for row in members}
             timed = " or ".join(sorted(kinds))
             means = f"{over_floor(members):.3f}", f"{peers_over_floor(members):.3f}"
-            lines.append([f"{card.split()[1]}, {kind}", f"{met} of {len(members)}", *means, timed])
+            lines.append([f"{card_name(card)}, {kind}", f"{met} of {len(members)}", *means, timed])
     return table(["", "targets met", "ours", "the best peer", "peers timed"], lines, 1)
 
 
 def cases(results: Results) -> str:
-    rows = sorted(results.of("cases"), key=lambda row: row["group"])
-    groups = itertools.groupby(rows, key=lambda row: row["group"])
+    def title(row: Row) -> str:
+        return f"{row['group']}, {card_name(row['card'])}"
+
+    groups = itertools.groupby(sorted(results.each("cases"), key=title), key=title)
     return "\n\n".join(itertools.starmap(_kernels, groups))
 
 
 def misses(results: Results) -> str:
     """Those that the table of cases does not show."""
-    found = []
-    for card in results.cards():
-        parts = ["cases"] * (card != results.card) + ["neighbours", "row-curve", "matmul-curve"]
-        rows = [r for part in parts for r in results.of(part, card) if r["ours"] > target_of(r)]
-        found += [_kernels(card.split()[1], rows)] * bool(rows)
-    return "\n\n".join(found) or "None."
+    parts = "neighbours", "row-curve", "matmul-curve"
+    rows = [row for part in parts for row in results.each(part) if row["ours"] > target_of(row)]
+    groups = itertools.groupby(rows, key=lambda row: card_name(row["card"]))
+    return "\n\n".join(itertools.starmap(_kernels, groups)) or "None."
 
 
 def weak_spots(results: Results) -> str:
@@ -128,15 +142,10 @@ def backend(results: Results) -> str:
     return table(["case", "the backend", "`torch.compile`"], lines)
 
 
-def loss(results: Results) -> str:
-    lines = [[r["case"], f"{r['ms']:.1f} ms", f"{r['mib']:.0f} MiB"] for r in results.of("loss")]
-    return table(["", "time", "peak memory beyond the inputs"], lines)
-
-
 def host(results: Results) -> str:
     lines = [
         [r["case"], *_judged(r["ours"], r["target"]), f"{r['eager']:.1f}" if "eager" in r else ""]
-        for r in results.of("host")
+        for r in results.each("host")
     ]
     return table(["call", "ours", "target", "eager"], lines)
 
@@ -153,20 +162,25 @@ def first_call(results: Results) -> str:
 
 
 def models(results: Results) -> str:
-    rows = results.of("models")
+    rows = results.each("models")
     timed = {(row["workload"], row["contender"]): row for row in rows if "ms" in row}
 
     def cell(workload: str, way: str) -> str:
-        memory = "" if workload.startswith("decode") else ", {gib:.1f} GiB"
+        memory = "" if workload.startswith(("decode", "sampling")) else ", {gib:.1f} GiB"
         row = timed.get((workload, way))
         return ("{ms:.3g} ms" + memory).format(**row) if row else ""
 
-    lines = [[name, *[cell(each, way) for each in WORKLOAD_NAMES]] for way, name in WAYS.items()]
+    ways = {way: name for way, name in WAYS.items() if any(way == key[1] for key in timed)}
+    lines = [
+        [name, *[cell(workload, way) for way in ways]]
+        for workload, name in WORKLOAD_NAMES.items()
+        if (workload, "eager") in timed
+    ]
     verdicts = list(targets.verdicts(rows))
     missed = [f"- {verdict}" for verdict in verdicts if not verdict.is_met]
     count = f"{len(verdicts) - len(missed)} of {len(verdicts)} targets are met."
     listing = "\n\n".join([count + " Missed:", "\n".join(missed)]) if missed else count
-    return table(["", *WORKLOAD_NAMES.values()], lines) + "\n\n" + listing
+    return table(["", *ways.values()], lines) + "\n\n" + listing
 
 
 def training(results: Results) -> str:
@@ -179,24 +193,24 @@ def training(results: Results) -> str:
 
 
 def headlines(results: Results) -> str:
-    rows = {row["case"]: row for row in results.of("cases")}
+    rows = {row["case"]: row for row in results.each("cases")}
     lines = [
-        [row["case"], f"{row['ours']:.1f}", f"{row['peers']['eager']:.1f}", *_best_peer(row)]
+        [
+            row["case"],
+            f"{row['ours']:.1f}",
+            f"{row['peers']['eager']:.1f}",
+            *_best_peer(row),
+            card_name(row["card"]),
+        ]
         for row in map(rows.__getitem__, HEADLINES)
     ]
-    listed = [row for row in rows.values() if not row["extra"]]
-    best = peers_over_floor(listed)
-    means = (
-        f"Over {len(listed)} cases, the geometric mean is {over_floor(listed):.2f} times what the "
-        f"card's bandwidth and matrix rate allow.\nThe best peer of each case is at {best:.2f}."
-    )
-    return table(["GPU µs", "ours", "eager", "best peer", ""], lines, 1) + "\n\n" + means
+    return table(["GPU µs", "ours", "eager", "best peer timed", "", "card"], lines, 2)
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
     function.__name__: function
     for function in (
-        *(summary, cases, misses, weak_spots, backend, loss),
+        *(summary, cases, misses, weak_spots, backend),
         *(host, first_call, models, training, headlines),
     )
 }

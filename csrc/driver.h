@@ -92,8 +92,8 @@ class Driver {
               const uint32_t* box, int swizzle) const {
     constexpr uint32_t kDense[] = {1, 1, 1, 1, 1};
     constexpr int kNoInterleave = 0, kPromoteTo128Bytes = 2, kFillWithZeros = 0;
-    check(encode_tiled_(map, type, rank, base, sizes, strides, box, kDense, kNoInterleave, swizzle,
-                        kPromoteTo128Bytes, kFillWithZeros),
+    check(encode_tiled_(map, type, rank, base, sizes, strides, box, kDense, kNoInterleave, swizzle, kPromoteTo128Bytes,
+                        kFillWithZeros),
           "encoding a tensor map");
   }
 

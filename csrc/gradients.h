@@ -3,6 +3,7 @@
 #pragma once
 
 #include <ATen/TensorSubclassLikeUtils.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/from_blob.h>
 #include <torch/csrc/autograd/custom_function.h>
 
@@ -82,7 +83,9 @@ class Recipe {
   Registers backward(Registers registers) const {
     Stack given(registers.begin(), registers.end());
     Key key(mode.load(std::memory_order_relaxed));
-    bool is_usual = !c10::GradMode::is_enabled() && std::all_of(registers.begin(), registers.end(), is_plain);
+    // Python may switch autocast off around its ops, which a script would not repeat.
+    bool is_usual = !c10::GradMode::is_enabled() && !at::autocast::is_autocast_enabled(at::kCUDA) &&
+                    std::all_of(registers.begin(), registers.end(), is_plain);
     for (auto& tensor : given) is_usual = is_usual && key.add(tensor, false);
     add_identities(key, registers);
     auto known = is_usual ? backwards_.find(key.bytes()) : nullptr;
@@ -127,7 +130,9 @@ class Recipe {
 };
 
 // A recipe is held as the memory of a tensor, the one kind of object that compiled autograd lets a node keep.
-inline const Recipe& recipe_in(const at::Tensor& holder) { return *static_cast<const Recipe*>(holder.const_data_ptr()); }
+inline const Recipe& recipe_in(const at::Tensor& holder) {
+  return *static_cast<const Recipe*>(holder.const_data_ptr());
+}
 
 struct Call {
   const at::Tensor& holder;

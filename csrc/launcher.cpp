@@ -79,7 +79,10 @@ class Override final : public c10::OperatorKernel {
  public:
   Override(std::unique_ptr<Replay> replay, c10::SafeKernelFunction original, const std::atomic<bool>& is_on,
            Counters& counters, bool bumps_versions)
-      : replay_(std::move(replay)), original_(std::move(original)), is_on_(is_on), counters_(counters),
+      : replay_(std::move(replay)),
+        original_(std::move(original)),
+        is_on_(is_on),
+        counters_(counters),
         bumps_versions_(bumps_versions) {}
 
   void operator()(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
@@ -178,16 +181,22 @@ void install(const std::string& space, const std::string& name, c10::DispatchKey
 }
 
 // Registers at the backend's own keys, which outrank the alias keys that hold the Python kernels.
-void bind(std::string name, std::optional<std::string> aten, std::string backend, int64_t run_time, bool is_pure) {
+void bind(std::string name, std::optional<std::string> aten, std::string backend, int64_t run_time) {
   auto op = find_op("tileops::" + name);
-  auto key = c10::parseDispatchKey(backend), autograd_key = c10::parseDispatchKey("Autograd" + backend);
+  auto key = c10::parseDispatchKey(backend);
   auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::" + name), key, run_time);
   auto serve = std::make_unique<Serve>(std::move(replay), op.getComputedKernelForDispatchKey(key),
                                        aten ? std::optional(find_op("aten::" + *aten)) : std::nullopt);
+  install("tileops", name, key, std::move(serve));
+}
+
+// The same, at the backend's autograd key.
+void bind_gate(std::string name, std::string backend, bool is_pure) {
+  auto op = find_op("tileops::" + name);
+  auto key = c10::parseDispatchKey(backend), autograd_key = c10::parseDispatchKey("Autograd" + backend);
   auto python = [&](const std::string& name) { return PythonOp(find_op("_tileops_plan::" + name), key); };
   auto gradients = is_pure ? std::make_unique<Gradients>(python("forward_" + name), python("backward")) : nullptr;
   auto gate = std::make_unique<Gate>(op.getComputedKernelForDispatchKey(autograd_key), std::move(gradients));
-  install("tileops", name, key, std::move(serve));
   install("tileops", name, autograd_key, std::move(gate));
 }
 
@@ -200,9 +209,9 @@ void override_aten(std::string name, std::string counter, std::string backend, i
   auto op = find_op("aten::" + name);
   auto key = c10::parseDispatchKey(backend);
   auto replay = std::make_unique<Replay>(op, find_op("_tileops_plan::aten_" + name), key, run_time);
-  auto kernel = std::make_unique<Override>(std::move(replay), op.getComputedKernelForDispatchKey(key),
-                                           state_of<std::atomic<bool>>(name), state_of<Counters>(counter),
-                                           bumps_versions);
+  auto kernel =
+      std::make_unique<Override>(std::move(replay), op.getComputedKernelForDispatchKey(key),
+                                 state_of<std::atomic<bool>>(name), state_of<Counters>(counter), bumps_versions);
   IgnoreWarnings ignore;  // PyTorch warns of a replaced kernel, which is what was asked for.
   c10::WarningUtils::WarningHandlerGuard guard(&ignore);
   install("aten", name, key, std::move(kernel));
@@ -238,6 +247,7 @@ TORCH_LIBRARY(_tileops, m) {
   m.def("set_mode", [](int64_t value) { mode = value; });
   m.def("dtype_code(ScalarType dtype) -> int", [](at::ScalarType dtype) { return int64_t(dtype); });
   m.def("bind", &bind);
+  m.def("bind_gate", &bind_gate);
   m.def("override_aten", &override_aten);
   m.def("switch_override", [](std::string name, bool is_on) { state_of<std::atomic<bool>>(name) = is_on; });
   m.def("load", &load);

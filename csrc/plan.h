@@ -75,8 +75,12 @@ struct TiledView {
   std::vector<uint64_t> sizes, strides;
   std::vector<uint32_t> box;
   explicit TiledView(Reader& in)
-      : base(in), type(in.next()), swizzle(in.next()), sizes(in.list<decltype(sizes)>()),
-        strides(in.list<decltype(strides)>()), box(in.list<decltype(box)>()) {}
+      : base(in),
+        type(in.next()),
+        swizzle(in.next()),
+        sizes(in.list<decltype(sizes)>()),
+        strides(in.list<decltype(strides)>()),
+        box(in.list<decltype(box)>()) {}
 };
 
 struct Launch {
@@ -87,8 +91,14 @@ struct Launch {
   std::vector<Reference> references;
   std::vector<TiledView> views;
   explicit Launch(Reader& in)
-      : kernel(in.next()), grid(in.next()), block(in.next()), cluster(in.next()), shared_bytes(in.next()),
-        overlaps(in.next()), constants(in.list<decltype(constants)>()), references(in.records<Reference>()),
+      : kernel(in.next()),
+        grid(in.next()),
+        block(in.next()),
+        cluster(in.next()),
+        shared_bytes(in.next()),
+        overlaps(in.next()),
+        constants(in.list<decltype(constants)>()),
+        references(in.records<Reference>()),
         views(in.records<TiledView>()) {}
 
   void run(const Driver& driver, c10::Device device, void* stream, const Slots& slots, const Buffers& buffers) const {
@@ -143,8 +153,13 @@ struct Plan {
   std::vector<Bound> bounds;
   mutable std::atomic<bool> was_refused = false;  // By the driver.
   explicit Plan(Reader in)
-      : is_served(in.next()), is_forced(in.next()), counters(reinterpret_cast<Counters*>(in.next())),
-        results(in.next()), buffers(in.records<Buffer>()), launches(in.records<Launch>()), bounds(in.records<Bound>()) {}
+      : is_served(in.next()),
+        is_forced(in.next()),
+        counters(reinterpret_cast<Counters*>(in.next())),
+        results(in.next()),
+        buffers(in.records<Buffer>()),
+        launches(in.records<Launch>()),
+        bounds(in.records<Bound>()) {}
 
   bool serves(const Slots& slots) const {
     return is_served && !was_refused.load(std::memory_order_relaxed) &&
@@ -157,10 +172,13 @@ struct Plan {
     Buffers tensors;
     for (auto& buffer : buffers) {
       if (buffer.dtype < 0) tensors.emplace_back();
-      else tensors.push_back(at::empty_strided(buffer.sizes, buffer.strides, at::TensorOptions(device).dtype(at::ScalarType(buffer.dtype))));
+      else
+        tensors.push_back(at::empty_strided(buffer.sizes, buffer.strides,
+                                            at::TensorOptions(device).dtype(at::ScalarType(buffer.dtype))));
     }
     // CPU tensors get here only when the driver is a stand-in.
-    void* stream = device.is_cpu() ? nullptr : c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
+    void* stream =
+        device.is_cpu() ? nullptr : c10::impl::getDeviceGuardImpl(device.type())->getStream(device).native_handle();
     driver.ensure_context(device.index());
     for (auto& launch : launches) {
       try {

@@ -16,9 +16,7 @@ inline Arguments arguments(const c10::OperatorHandle& op, const Stack& stack) {
 }
 
 // A list's items, or any other value as the only one.
-inline Arguments items_of(const c10::IValue& value) {
-  return value.isList() ? value.toListRef() : Arguments(value);
-}
+inline Arguments items_of(const c10::IValue& value) { return value.isList() ? value.toListRef() : Arguments(value); }
 
 class Replay {
  public:

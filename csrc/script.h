@@ -115,7 +115,8 @@ class Recorder {
 
   // A Python number that was wrapped as a tensor is a constant.
   static bool is_data(const c10::IValue& value) {
-    return value.isTensor() && value.toTensor().defined() && !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
+    return value.isTensor() && value.toTensor().defined() &&
+           !value.toTensor().unsafeGetTensorImpl()->is_wrapped_number();
   }
 
   int64_t place_of(const at::Tensor& tensor) {

@@ -107,3 +107,49 @@ def test_a_script_holds_only_for_calls_like_its_own(recorded):
             assert grad(y.sum(), a)[0].eq(0.5).all()
     """
     output_of(recorded(code))
+
+
+def test_layers_that_follow_one_another_are_repeated_too(recorded):
+    code = """
+        import itertools
+        from fuse.test_products import FUNCTIONS, arguments
+        from support import as_tuple
+        from torch_tileops.layers import chains
+        from torch_tileops.runtime.registry import OPS
+
+        class InPython(torch.utils._python_dispatch.TorchDispatchMode):
+            def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+                return func(*args, **(kwargs or {}))
+
+        def step(op, given, seed, used):
+            torch.manual_seed(seed)
+            args = [torch.randn_like(x, device="cpu").requires_grad_(x.requires_grad)
+                    if torch.is_tensor(x) else x + seed for x in given]
+            results = [y for y in as_tuple(op.overload(*args)) if y.requires_grad]
+            inputs = [x for x in args if torch.is_tensor(x) and x.requires_grad]
+            seeds = [torch.rand_like(y) for y in results[used]]
+            grads = torch.autograd.grad(results[used], inputs, seeds, materialize_grads=True)
+            return results, grads
+
+        calls, declare = [], chains.declare
+
+        def noting(label, links, args):
+            found = declare(label, links, args)
+            calls.append((OPS[found[0].__name__.removesuffix(".default")], args))
+            return found
+
+        chains.declare = noting
+        for name in ("mlp", "merged mlp", "conv1d", "two blocks", "operands", "results", "gelu"):
+            function = FUNCTIONS[name]
+            tileops.fuse(function)(*arguments(function, "meta"))
+        assert len(calls) >= 7
+        with tileops.mode("eager"):
+            for (op, given), used in itertools.product(calls, (slice(None), slice(-1, None))):
+                for seed in (0, 0, 1):
+                    got = step(op, given, seed, used)
+                with InPython():
+                    wanted = step(op, given, 1, used)
+                assert "tileops::Backward" in got[0][0].grad_fn.name(), op.name
+                torch.testing.assert_close(got, wanted, rtol=0, atol=0, equal_nan=True)
+    """
+    output_of(recorded(code))

@@ -59,13 +59,13 @@ def define(op: Op) -> Any:
 
 def bind(op: Op) -> None:
     """No other thread may be dispatching the op, so this is never left to its first call."""
-    if op.steps:
-        return
-    run_time = _offer_planner(op, "")
     is_pure = bool(op.gradient and op.gradient.is_pure)
+    if not op.steps:
+        torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, _offer_planner(op, ""))
     if is_pure:
         _offer(op, "forward_", scripts.FORWARD_RETURNS, functools.partial(scripts.forward, op))
-    torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, run_time, is_pure)
+    if is_pure or not op.steps:
+        torch.ops._tileops.bind_gate(op.overload_name, launcher.backend, is_pure)
 
 
 def override(op: Override) -> None:

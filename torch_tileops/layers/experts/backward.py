@@ -123,7 +123,7 @@ def gradients(
     if wanted[4]:
         found[4] = of_weights.view(-1).index_select(0, rows).view(args.weights.shape)
         if args.down_bias is not None:
-            found[4] += (grad @ args.down_bias.mT).gather(1, args.index.long())
+            found[4] += _ops.linear.default(grad, args.down_bias).gather(1, args.index.long())
     if wanted[6]:
         found[6] = sum_rows(gathered, ends, weights)
     del gathered, inner, operands
