@@ -15,7 +15,8 @@ from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from .binding import Forward, Replacement, Unfit, is_as_shipped
 from .code import calls_in, exchanged, names_in, source_of, tree_of, values_of
 
-MAKERS = FULL, SLIDING = "create_causal_mask", "create_sliding_window_causal_mask"
+FULL = "create_causal_mask"
+MAKERS = FULL, "create_sliding_window_causal_mask"
 CACHES = ("past_key_values", "cache")
 INPUTS = ("attention_mask", "position_ids", *CACHES)
 """Without padding, packed sequences and earlier tokens, a mask is plainly causal."""

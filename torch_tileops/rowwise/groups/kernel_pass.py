@@ -72,7 +72,7 @@ class Thread:
         (channel, channels), (pixel, self.step) = [along, (row, rows)][
             :: 1 if config.across_channels else -1
         ]
-        self.first_channel, self.end_channel = block * channels, (block + 1) * channels
+        self.first_channel = block * channels
         channel, width = (
             self.first_channel + channel,
             config.vector if config.across_channels else 1,
