@@ -88,3 +88,11 @@ def test_compiled_experts_stay_ours(model_type):
     patched.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert_same({"y": patched(*args)}, {"y": experts(*args)})
     assert "tileops" in graphs[0].code
+
+
+def test_experts_are_served_with_the_default_implementation_unless_they_end_in_a_norm():
+    model, inputs = tiny()
+    assert "moe" in tileops.patch(model).replaced.values()
+    assert "moe" in ops_of(torch.no_grad()(model), **inputs)
+    experts_of(model).has_post_expert_norm = True
+    assert "its experts end in a norm" in tileops.patch(model).left.values()

@@ -14,7 +14,7 @@ from .blocks import SILU, kind_of
 from .layers import PLAIN, has_16_bit_products
 
 NAME = "tileops"
-REPLACED = (None, "eager", "grouped_mm", "batched_mm", NAME)
+REPLACED = (None, "auto", "eager", "grouped_mm", "batched_mm", NAME)
 """Any other implementation is the user's choice."""
 HOPPER = 9
 """On later GPUs, PyTorch has a faster grouped product than our WMMA route."""
@@ -59,6 +59,8 @@ def _obstacle(experts: Any) -> str | None:
     """One that a call may meet too."""
     if experts.config._experts_implementation not in REPLACED:
         return f"its experts_implementation is {experts.config._experts_implementation!r}"
+    if getattr(experts, "has_post_expert_norm", False):
+        return "its experts end in a norm"
     if not experts.has_gate or _interleaving(type(experts), experts) is None:
         return "its experts have no gate, or one that is not a function of two halves"
     return None
