@@ -195,6 +195,12 @@ def test_memory_is_bounded_by_the_weight_and_a_chunk(function, dtype):
         assert 0 < spare <= (weight + 1.25 * 2**30 if tokens > 32 else weight / 3)
 
 
+@pytest.mark.parametrize("classes", [128256, 151936])
+def test_a_few_chunks_need_no_second_matrix(classes):
+    args = arguments(built_in, "meta", torch.bfloat16, 8192 // B, 4096, classes)
+    assert spare_bytes(built_in, args) < 1.25 * 2**30
+
+
 TEACHERS = {
     "detached": lambda z: z.float().log_softmax(-1).detach().exp(),
     "detached logits": lambda z: z.detach().float().softmax(-1),

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..elementwise import ROUTES as ELEMENTWISE_ROUTES
 from ..elementwise import fused as elementwise
 from ..expr.graph import Builder, Expression, Term
 from ..runtime.op import Deferred, Op
@@ -21,6 +22,7 @@ SLICE_ELEMENTS = 2**24
 """Where cuBLAS multiplies, it makes so many float32 sums at a time."""
 
 _arguments = Deferred(__package__, "arguments")
+_planner = Deferred(elementwise.__package__, "planner")
 
 
 def scaled(x: Term, factor: Term) -> Term:
@@ -99,3 +101,35 @@ def add_product(
     function(
         label, a, b, factor, 0 if is_first else len(parts), 1 if is_last else len(parts), *parts
     )
+
+
+@functools.cache
+def _scaling(dtype: torch.dtype) -> Expression:
+    builder = Builder()
+    x, factor = builder.input(), builder.input()
+    return builder.finish([scaled(x.to(torch.float32), factor).to(dtype)], [x, factor])
+
+
+def _scale_through_a_copy(label: str, total: Tensor, factor: Tensor) -> None:
+    total.copy_(*elementwise.run(label, _scaling(total.dtype), [total, factor]))
+
+
+_scale_in_place = define(
+    Op(
+        "_scale_(str op, Tensor(a!) total, Tensor factor) -> ()",
+        lambda target, op, total, factor: _planner.plan_expression(
+            op, target, _scaling(total.dtype), [total, factor], total
+        ),
+        ELEMENTWISE_ROUTES,
+        reference=_scale_through_a_copy,
+        part_of=lambda op, *_: op,
+    )
+)
+
+
+def scale(label: str, total: Tensor, factor: Tensor, dtype: torch.dtype, consumes: bool) -> Tensor:
+    """A finished total times `factor`, in `dtype`. If it `consumes` the total, in its place."""
+    if consumes and total.dtype == dtype:
+        _scale_in_place(label, total, factor)
+        return total.detach()
+    return elementwise.run(label, _scaling(dtype), [total, factor])[0]

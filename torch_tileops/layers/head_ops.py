@@ -12,7 +12,7 @@ from ..expr import row_autodiff
 from ..expr.evaluate import as_returned
 from ..rowwise.gradients import eager_gradients
 from ..runtime import store
-from ..runtime.compat import is_batched, without_autocast
+from ..runtime.compat import dispatch_modes, is_batched, keeps_graph, without_autocast
 from ..runtime.geometry import Geometry, Target
 from ..runtime.op import Gradient, Op
 from ..runtime.plan import Decline, Plan, ceil_div
@@ -65,9 +65,9 @@ def _forward_steps(*args: Any) -> list[Tensor]:
         return heads.forward(_call(*args))
 
 
-def _backward_steps(*args: Any) -> list[Tensor]:
+def _backward_steps(*args: Any, consumes: bool = False) -> list[Tensor]:
     with without_autocast():
-        return heads.backward(_call(*args[:4]), *args[4:])
+        return heads.backward(_call(*args[:4]), args[4], args[5], consumes)
 
 
 def _forward_fake(*args: Any) -> list[Tensor]:
@@ -139,13 +139,21 @@ def backward(
     head: Head, args: Sequence[Any], wanted: Sequence[int], kept: Sequence[Tensor], grads: Any
 ) -> list[Tensor | None]:
     """A gradient, or None, for each argument."""
-    found = _backward(_key(head), *_lists(args), list(wanted), list(kept), list(grads))
+    is_last = may_consume(*kept, *grads)
+    function = functools.partial(_backward_steps, consumes=True) if is_last else _backward
+    found = function(_key(head), *_lists(args), list(wanted), list(kept), list(grads))
     return list(map(dict(zip(wanted, found, strict=True)).get, range(len(args))))
 
 
 def is_plain_backward(*grads: Tensor | None) -> bool:
     """If not, it must be differentiated again, or serves a batch of gradients."""
     return not torch.is_grad_enabled() and not any(is_batched(x) for x in grads if x is not None)
+
+
+def may_consume(*tensors: Tensor | None) -> bool:
+    """A graph that is traced, or that will run again, needs what was saved as it is."""
+    are_plain = all(x is None or type(x) is Tensor for x in tensors)
+    return are_plain and not keeps_graph() and not dispatch_modes()
 
 
 def _wanted(args: Sequence[Any]) -> list[int]:

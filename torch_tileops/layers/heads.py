@@ -14,11 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..elementwise import fused as elementwise
 from ..expr import chunking, row_autodiff
 from ..expr.evaluate import evaluate_fusion
 from ..expr.fusion import Fusion, Port
-from ..expr.graph import Builder, Expression
 from ..gemm import accumulating
 from ..gemm.params import VECTOR
 from ..rowwise import fused as rowwise
@@ -26,6 +24,10 @@ from ..runtime.plan import ceil_div
 
 LOGIT_BYTES = 19 * 2**26
 """Of a chunk. With the values for each token, a head then stays under 1.25 GiB."""
+PART_BYTES = 2**30
+"""Of one chunk among several, since the sums of the gradients are held beside it."""
+FEW_CHUNKS = 3
+"""So many add to a 16-bit sum directly. Together, their roundings cost as much as one more."""
 MIN_CHUNK, MAX_CHUNK = 1024, 4096
 """Tokens. Only a weight's gradient gains from large chunks, each of which reads and writes it."""
 PITCH = 64
@@ -92,7 +94,8 @@ class Head(NamedTuple):
 
 def chunk_size(tokens: int, token_bytes: int, trains_weight: bool) -> int:
     """Equal chunks of whole tiles."""
-    fitting = max(LOGIT_BYTES // token_bytes, 1)
+    is_whole = tokens * token_bytes <= LOGIT_BYTES
+    fitting = max((LOGIT_BYTES if is_whole else PART_BYTES) // token_bytes, 1)
     tile = TILE_ROWS if fitting >= TILE_ROWS else 1
     most = min(fitting // tile * tile, MAX_CHUNK if trains_weight else MIN_CHUNK)
     return min(tile * ceil_div(tokens, tile * max(ceil_div(tokens, most), 1)), tokens) or 1
@@ -194,13 +197,17 @@ def forward(call: Call) -> list[Tensor]:
     return results + gradients.finish() if joint else results
 
 
-def backward(call: Call, kept: Sequence[Tensor], grads: Sequence[Tensor | None]) -> list[Tensor]:
-    """The gradients that are wanted, from what `forward` gave after its results."""
+def backward(
+    call: Call, kept: Sequence[Tensor], grads: Sequence[Tensor | None], consumes: bool
+) -> list[Tensor]:
+    """The gradients that are wanted, from what `forward` gave after its results.
+
+    If it `consumes` those, it may overwrite and return them.
+    """
     head = call.head
     if call.joint:
-        return _scaled(
-            call, kept, sum(grad[:1].float().sum() for grad in grads if grad is not None)
-        )
+        factor = sum(grad[:1].float().sum() for grad in grads if grad is not None)
+        return _scaled(call, kept, factor, consumes)
     seeds = tuple([i for i, grad in enumerate(grads) if grad is not None])
     derived = row_autodiff.backward_of(head.body, call.inner, seeds)
     targets, reads = [share.position for share in derived.shares], list(derived.reads)
@@ -216,22 +223,16 @@ def backward(call: Call, kept: Sequence[Tensor], grads: Sequence[Tensor | None])
     return [y.to(call.args[i].dtype) for i, y in zip(call.wanted, gradients.finish(), strict=True)]
 
 
-def _scaled(call: Call, unscaled: Sequence[Tensor], factor: Any) -> list[Tensor]:
+def _scaled(call: Call, unscaled: Sequence[Tensor], factor: Any, consumes: bool) -> list[Tensor]:
     inputs, found = {own[1]: call.args[own[0]] for own in call.head.products}, []
     for i, grad in zip(call.wanted, unscaled, strict=True):
         if i in inputs and call.is_one_chunk:
             found.append(grad.new_empty(call.args[i].shape))
             accumulating.add_product(call.head.label, found[-1:], grad.T, inputs[i], factor=factor)
         else:
-            found += elementwise.run(call.head.label, _scaling(call.args[i].dtype), [grad, factor])
+            dtype = call.args[i].dtype
+            found.append(accumulating.scale(call.head.label, grad, factor, dtype, consumes))
     return found
-
-
-@functools.cache
-def _scaling(dtype: torch.dtype) -> Expression:
-    builder = Builder()
-    x, factor = builder.input(), builder.input()
-    return builder.finish([accumulating.scaled(x.to(torch.float32), factor).to(dtype)], [x, factor])
 
 
 class _Gradients:
@@ -254,7 +255,7 @@ class _Gradients:
             if weight in call.wanted and call.joint and call.is_one_chunk:
                 self.totals[weight] = [grad]
             elif weight in call.wanted:
-                parts = self._parts(weight, has_rest=not call.is_one_chunk)
+                parts = self._parts(weight, has_rest=call.tokens > FEW_CHUNKS * call.size)
                 ends = rows.start == 0, rows.stop == call.tokens
                 accumulating.add_product(head.label, parts, grad.T, call.args[x][rows], *ends)
             if bias and bias[0] in call.wanted:

@@ -12,12 +12,12 @@ from ...expr.graph import parse
 from ...gemm import ROUTES
 from ...gemm.grouped.ops import grouped_mm
 from ...rowwise.gradients import eager_gradients
-from ...runtime.compat import dispatch_modes, keeps_graph, without_autocast
+from ...runtime.compat import without_autocast
 from ...runtime.op import Deferred, Gradient, Op
 from ...runtime.operands import HALVES, autocasts, widened
 from ...runtime.plan import Decline
 from ...runtime.registry import define
-from ..head_ops import is_plain_backward
+from ..head_ops import is_plain_backward, may_consume
 from . import backward
 from .arguments import SCHEMA, Arguments
 
@@ -129,8 +129,7 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
     tensors, kept = saved[:TENSORS], saved[TENSORS:]
     if not is_plain_backward(grad):
         return eager_gradients(lambda *own: _eager(*own, *ctx.options)[0], tensors, [grad])
-    # A graph that is traced, or that will run again, needs what was saved as it is.
-    is_last = not keeps_graph() and type(kept[0]) is type(grad) is Tensor and not dispatch_modes()
+    is_last = may_consume(kept[0], grad)
     function = functools.partial(_backward_steps, consumes=True) if is_last else _backward
     found = iter(function(grad, *kept, wanted, *tensors, *ctx.options))
     return [next(found) if is_wanted else None for is_wanted in wanted]
