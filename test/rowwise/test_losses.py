@@ -169,12 +169,32 @@ def test_chunks_give_the_whole_loss(tokens, kind, reduction, device, short_chunk
     check_call("linear_cross_entropy", *args, reduction=reduction, **options)
 
 
+@pytest.mark.parametrize("chunks", [2, chunking.FEW_CHUNKS, 256])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-def test_the_error_does_not_grow_with_the_number_of_chunks(dtype, device, short_chunks):
-    x, head, target = head_and_tokens(device, dtype, 256 * 16, count=24)
+def test_the_error_does_not_grow_with_the_number_of_chunks(dtype, chunks, device, short_chunks):
+    x, head, target = head_and_tokens(device, dtype, chunks * 16, count=24)
     check_call(
         "linear_cross_entropy", x + 1, head, target, linear_bias=torch.zeros_like(head[:, 0])
     )
+
+
+def test_only_the_last_backward_scales_the_saved_gradients_in_place(device, short_chunks):
+    x, head, target = head_and_tokens(device, torch.bfloat16, 40)
+    inputs = x.requires_grad_(), head.requires_grad_()
+    loss = tileops.linear_cross_entropy(*inputs, target)
+    saved = {t.data_ptr() for t in loss.grad_fn.saved_tensors if t is not None}
+    first = torch.autograd.grad(3 * loss, inputs, retain_graph=True)
+    (3 * loss).backward()
+    assert all(map(torch.equal, first, (x.grad, head.grad))) and head.grad.any()
+    assert head.grad.data_ptr() in saved and first[1].data_ptr() not in saved
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("softcap", "spread"), [(30.0, 1), (30.0, 20), (2.0, 20), (1e4, 1)])
+def test_capped_16_bit_logits_are_as_accurate_as_eagers(softcap, spread, dtype, device):
+    x = (spread * torch.randn(64, 1001, device=device)).to(dtype)
+    for target in (targets(device, 1001, 64, 2), x.argmax(1)):
+        check_call("cross_entropy", x, target, softcap=softcap, reduction="none")
 
 
 def test_a_frozen_weight_gets_no_buffer_and_no_logits_are_kept(device, short_chunks):

@@ -120,6 +120,11 @@ def short_exp(x: Value) -> Value:
     return multiply(root, root)
 
 
+def short_tanh(x: Value) -> Value:
+    """One instruction, with a relative error of at most 2^-11: what rounding to float16 has."""
+    return arithmetic.approximate("tanh", x)
+
+
 def xlogy(a: Value, b: Value) -> Value:
     return select((a == 0) & ~is_nan(b), type(a)(0), multiply(a, precise("log", b)))
 

@@ -358,7 +358,8 @@ OPERATIONS: dict[str, Operation] = {
     # In a group norm: its mark, and the sum over the pixels and all but the axes in the detail.
     "in_groups": _Op(Rule.KEEP, lambda x: x, None, _passes),
     "sum_to": _Op(Rule.KEEP, None),
-    # Shorter forms of `exp`, `div` and `mul`, for where they do no harm.
+    # Shorter forms of `exp`, `tanh`, `div` and `mul`, for where they do no harm.
+    "short_tanh": _Op(Rule.FLOAT_ONLY, torch.tanh, _own("short_tanh")),
     "short_exp": _Op(Rule.FLOAT_ONLY, torch.exp, _own("short_exp")),
     "quotient": _Op(Rule.FLOAT_ONLY, lambda x, divisor, inverse: x / divisor, _own("quotient")),
     "finite_quotient": _Op(

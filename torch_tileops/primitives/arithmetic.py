@@ -78,7 +78,7 @@ def precise(name: str, *operands: Value) -> Value:
 
 
 def approximate(name: str, *operands: Value) -> Value:
-    """The hardware's "ex2", "lg2", "sin", "cos" or "div" on f32. Subnormals are kept."""
+    """The hardware's "ex2", "lg2", "sin", "cos", "tanh" or "div" on f32. Subnormals are kept."""
     return instruction(f"{name}.approx.f32", Float32, *operands)
 
 

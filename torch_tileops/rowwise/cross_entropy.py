@@ -15,7 +15,7 @@ from torch import Tensor
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.layout import dense_strides
 from ..runtime.op import Gradient, Op
-from ..runtime.operands import FLOATS, float32_under_autocast
+from ..runtime.operands import FLOATS, HALVES, float32_under_autocast
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
 from . import ROUTES, library, references
@@ -81,6 +81,10 @@ def _problem(
     return problem
 
 
+def _formula(function: Any, softcap: float | None, logits: torch.dtype, loss: torch.dtype) -> Any:
+    return library.ROUGH[function] if softcap and logits == loss in HALVES else function
+
+
 def plan_forward(
     results: int,
     target: Target,
@@ -110,7 +114,7 @@ def plan_forward(
     problem.write_statistic(reduction, loss, dtype)
     if total:
         problem.write_statistic("total", total)
-    return problem.plan(target, library.cross_entropy, results)
+    return problem.plan(target, _formula(library.cross_entropy, softcap, x.dtype, dtype), results)
 
 
 def forward_objection(x: Any, target: Any, weight: Any, *options: Any) -> Decline | None:
@@ -153,7 +157,8 @@ def plan_backward(
     if total:
         problem.read_scalars("total", total.dtype, total.address, ())
     problem.write("dx", x.dtype, _gradient_strides(x.shape, x.strides))
-    return problem.plan(target, library.cross_entropy_backward, len(problem.builder.buffers))
+    function = _formula(library.cross_entropy_backward, softcap, x.dtype, grad.dtype)
+    return problem.plan(target, function, len(problem.builder.buffers))
 
 
 def _eager_forward(x: Tensor, target: Tensor, weight: Tensor | None, *options: Any) -> Any:

@@ -4,6 +4,7 @@ The planners trace them, and declined calls of the private ops run them. Each gi
 by name, of which a call stores those that it needs. A value of a row has a last dimension of 1.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -102,8 +103,9 @@ def group_norm_backward(
     return norm_backward(in_groups(dy), x, wide(rstd), wide(mean), weight, dims=(2, 3))
 
 
-def _tanh(x: Tensor, softcap: Number) -> Tensor:
-    return (wide(x) * (1 / softcap)).tanh()
+def _tanh(x: Tensor, softcap: Number, is_rough: bool) -> Tensor:
+    scaled = wide(x) * (1 / softcap)
+    return primitive("short_tanh", scaled) if is_rough else scaled.tanh()
 
 
 def cross_entropy(
@@ -113,9 +115,10 @@ def cross_entropy(
     weight: Optional = None,
     smoothing: Number = None,
     softcap: Number = None,
+    is_rough: bool = False,
 ) -> Results:
     """A row's loss is a weighted sum of `-log_softmax`, and `mass` is the sum of those weights."""
-    logits = wide(x) if softcap is None else softcap * _tanh(x, softcap)
+    logits = wide(x) if softcap is None else softcap * _tanh(x, softcap, is_rough)
     counts = target != ignore_index
     at = torch.where(counts, target, 0)
     peak, total = logits.amax(-1, keepdim=True), sum_exp(logits, LAST)
@@ -148,17 +151,24 @@ def cross_entropy_backward(
     smoothing: Number = None,
     softcap: Number = None,
     total: Optional = None,
+    is_rough: bool = False,
 ) -> Results:
     grad = torch.where(
         target == ignore_index, 0, wide(grad) if total is None else wide(grad) / total
     )
     hit = grad * own if smoothing is None else grad * own * (1 - smoothing)
-    logits = wide(x) if softcap is None else softcap * _tanh(x, softcap)
+    logits = wide(x) if softcap is None else softcap * _tanh(x, softcap, is_rough)
     dx = (logits - peak).exp() * (grad * scale)
     dx = torch.where(columns(x) == target.int(), dx - hit, dx)
     if smoothing is not None:
         dx = dx - affine(grad * smoothing * share(x), weight, None)
-    return {"dx": dx if softcap is None else primitive("tanh_backward", dx, _tanh(x, softcap))}
+    return {
+        "dx": dx if softcap is None else primitive("tanh_backward", dx, _tanh(x, softcap, is_rough))
+    }
+
+
+ROUGH = {f: partial(f, is_rough=True) for f in (cross_entropy, cross_entropy_backward)}
+"""For a 16-bit loss of capped 16-bit logits, each of which eager rounds three more times."""
 
 
 def _quantize(dtype: torch.dtype) -> Any:
