@@ -52,7 +52,9 @@ def kinds_of(spec):
         facts += [(str(access), c.peel > 0) for access in c.accesses]
     elif isinstance(c, gemm.WgmmaConfig | gemm.WmmaConfig):
         is_wmma = isinstance(c, gemm.WmmaConfig)
-        variant = c.is_shifted if is_wmma else (c.dtypes[0].itemsize, c.widening, c.promotes)
+        variant = (
+            c.is_shifted if is_wmma else (c.dtypes[0].itemsize, c.widening, c.promotes, c.shifts)
+        )
         facts = [("reads", read) for read in c.epilogue.reads]
         facts += [("writes", write) for write in c.epilogue.writes]
         facts += [

@@ -105,7 +105,8 @@ def test_operand_accesses_are_aligned_and_in_bounds(gpu, route):
             assert math.gcd(misalignment, *view.strides) % 16 == 0 and min(view.strides) > 0
             strides = zip(view.sizes, (view.itemsize, *view.strides), strict=True)
             assert sum((count - 1) * stride for count, stride in strides) < size
-            assert max(view.box) <= 256 and view.box[0] * view.itemsize == view.swizzle
+            assert max(view.box) <= 256
+            assert view.box[0] * view.itemsize == (view.swizzle or limits.COVER_BYTES)
         if plan.route == "wmma":
             (batch, m, k), n = operands[0].shape, operands[1].shape[2]
             for x, rows, k_major in zip(params.operands, (m, n), config.k_major, strict=True):
@@ -132,6 +133,8 @@ def test_the_ring_fits_shared_memory_and_holds_all_that_wgmma_reads(route):
         boxes = [view.box[1] << pair for view, pair in zip(launch.params, shared, strict=False)]
         tiles = zip(boxes, (rows, columns), config.k_major, strict=True)
         lines = [box if k_major else -(-extent // 64) * 64 for box, extent, k_major in tiles]
+        if config.shifts:  # Each line has one more vector, which makes a ninth box for eight.
+            lines[1] *= limits.PHASES + 1
         assert ring.loaded_bytes == sum(lines) * depth * 2
         assert all(count * 128 <= size for count, size in zip(lines, ring[3:], strict=True))
         halves = zip(launch.params, shared, strict=False)
@@ -180,6 +183,10 @@ def test_an_odd_result_is_written_in_place_and_an_odd_operand_is_repacked():
     assert repr(explain_linear(4095, 4097, 4093)).count("repack") == 2
 
 
+def test_with_few_rows_only_the_input_of_an_odd_weight_is_repacked():
+    assert repr(explain_linear(128, 4096, 4093)).count("repack") == 1
+
+
 def test_both_gradients_of_linear_share_one_copy_of_an_odd_gradient():
     shapes = (8192, 50257), (8192, 768), (50257, 768)
     tensors = [
@@ -197,7 +204,7 @@ def test_a_thousand_shapes_share_a_few_kernels():
         a, w = (Geometry((rows, k), (k, 1), torch.bfloat16, 0, i) for i, rows in enumerate((m, n)))
         plan = arguments.linear(Target(HOPPER, True), a, w, None)
         kernels.add(product_of(plan)[0].kernel.config[2:])
-    assert len(kernels) <= 32
+    assert len(kernels) <= 36
 
 
 def test_k_is_not_split_if_pytorch_is_told_not_to():

@@ -10,7 +10,7 @@ from torch.nn import functional
 import torch_tileops as tileops
 from support import offset_copy
 from support.accuracy import assert_accurate, assert_same, check_accuracy
-from torch_tileops.gemm import arguments
+from torch_tileops.gemm import arguments, costs, tiling
 from torch_tileops.runtime import geometry, kernels, wire
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -254,3 +254,27 @@ def test_an_alpha_of_zero_keeps_a_nan_of_the_product_out(route, gpu):
     b = torch.full((4096, 128), torch.nan, device=gpu).half()
     with tileops.mode("force", route=route):
         assert torch.equal(tileops.addmm(c, a, b, alpha=0, beta=2), 2 * c)
+
+
+def odd_weight(*shape, gap, device, dtype):
+    """It starts on 16 bytes, and its rows do not. NaN fills the `gap` after each."""
+    *rows, k = shape
+    frame = torch.full((*rows, k + gap), torch.nan, dtype=dtype, device=device)
+    return frame[..., :k].normal_()
+
+
+@pytest.mark.parametrize("shape", tiling.SHIFTING_SHAPES, ids=str)
+@pytest.mark.parametrize(
+    ("route", "dtype"), [("wgmma", HALVES[0]), ("skinny", HALVES[1])], indirect=["route"]
+)
+def test_a_weight_with_odd_rows_is_read_in_place(route, dtype, shape, gpu, monkeypatch):
+    monkeypatch.setattr(tiling, "SHIFTING_SHAPES", (shape,))
+    monkeypatch.setattr(costs, "REPACK", 1e3)
+    sizes = (100, 72, 1), (128, 1000, 1021), (65, 20008, 130), (300, 136, 4093), (77, 8, 204)
+    for (m, n, k), gap, batch in itertools.product(sizes, (0, 1), (1, 3)):
+        x = matrix(batch, m + shape.rows + shape.columns, k, device=gpu, dtype=dtype)
+        weight = odd_weight(batch, n, k, gap=gap, device=gpu, dtype=dtype)
+        x, weight = whole_numbers(x, weight)
+        weight[:, 5, 0] = weight[:, 2, -1] = torch.inf  # Their neighbours must not see them.
+        assert "repack" not in repr(tileops.explain("bmm", x, weight.mT))
+        assert_same(tileops.bmm(x, weight.mT), (x.double() @ weight.double().mT).to(dtype))

@@ -54,6 +54,8 @@ RATES = Rates()
 WIDEST = 256
 WIDEN = 2.3e-3
 """For each line of 8-bit elements that is widened."""
+SHIFT = 4.5e-3
+"""For each line of an odd B that is aligned in shared memory."""
 INSTRUCTION = 5e-6
 """For each element of a tile: a multiprocessor issues 128 in a cycle."""
 INSTRUCTIONS = {"silu": 5, "sigmoid": 4, "gelu_tanh": 8, "div": 8, "exp": 8, "pow": 2, "cast": 1}
@@ -99,7 +101,7 @@ def _instructions(formula: Formula) -> int:
 def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling], float]:
     """With the work that all tilings share done once."""
     sms, (batch, m, k), products, line = gpu.sms, p.typical, len(p.bs), LINE_BYTES // p.b.itemsize
-    widening = p.b.itemsize // p.a.itemsize
+    widening, shift = p.b.itemsize // p.a.itemsize, 0 if p.b.is_aligned else SHIFT
     a_line, b_line = [
         rates.load * (rates.straddle if x.line_stride * x.itemsize % LINE_BYTES else 1)
         for x in (p.a, p.b)
@@ -120,6 +122,7 @@ def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling]
         tensor = rates.tensor * rows * columns * (1 - rates.boost * (1 - ctas / (waves * sms)))
         tensor *= 1 + rates.narrow * (WIDEST / columns - 1)
         tensor = max(tensor, WIDEN * rows / 2) * widening if widening > 1 else tensor
+        tensor = max(tensor, shift * columns)
         step = math.cbrt(tensor**3 + (loads * min(ctas / sms, 1)) ** 3 / 4)
         step = max(step, rates.least, loads * min(ctas / sms, 1))
         mainloop = ceil_div(k, tile.depth * splits) * step * lines

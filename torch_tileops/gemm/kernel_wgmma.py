@@ -112,5 +112,5 @@ def _consume(config: Constexpr, p: WgmmaParams, pipeline: Pipeline, warp: Int32)
 def program(config: WgmmaConfig, arch: int) -> Program:
     ring = Ring._make([Int32(0) for _ in Ring._fields])
     work, sink = scheduler.work_types(), sink_types(config.epilogue)
-    params = WgmmaParams(ring, (Int32(0), Int32(0)), work, sink)
+    params = WgmmaParams(ring, (Int32(0), Int32(0)), Int32(0), work, sink)
     return Program(wgmma_kernel, params, config, config.threads, tensor_maps=3)

@@ -13,12 +13,14 @@ from .accesses import epilogue_of
 from .params import (
     ALONG_K,
     ALONG_M,
+    COVER_BYTES,
     ENTRY_BYTES,
     LINE_BYTES,
     MAX_STAGES,
     MERGE_COLUMNS,
     MERGE_LOADS,
     MERGE_THREADS,
+    PHASES,
     VECTOR,
     Lines,
     MergeParams,
@@ -131,6 +133,7 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
         *shape[3:],
         p.grouping,
         p.promotes,
+        not b.is_aligned,
     )
 
     a_rows = min(rows, p.m) if a.k_major else rows
@@ -138,12 +141,15 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
     # A gate's first B keeps its whole width, since WGMMA reads the two as one.
     b_reach = shape.columns - columns + b_rows
     a_bytes, b_bytes = [round_up(count, 8) * LINE_BYTES for count in (a_rows, b_reach)]
+    b_line = COVER_BYTES if config.shifts else LINE_BYTES
+    b_bytes = round_up(b_bytes // LINE_BYTES * b_line, 8 * LINE_BYTES)
     overhang = max(rows * LINE_BYTES - a_bytes, shape.columns * LINE_BYTES, b_bytes) - b_bytes
     stage_bytes, fixed = (
         (a_bytes + b_bytes * config.widening) * shape.lines + overhang,
         config.ring_offset,
     )
-    loaded_bytes = (a_rows + b_rows * len(p.bs) * config.widening) * shape.lines * LINE_BYTES
+    b_loaded = b_rows * b_line * len(p.bs) * config.widening
+    loaded_bytes = (a_rows * LINE_BYTES + b_loaded) * shape.lines
     stages = (gpu.shared_bytes // 2 - CTA_RESERVE - fixed) // stage_bytes
     is_few = stages < MIN_STAGES or stages * loaded_bytes < MIN_BYTES_IN_FLIGHT
     if is_few or config.trades_registers:
@@ -156,12 +162,10 @@ def _wgmma(name: str, gpu: Gpu, p: Problem, tiles: Tiling, work: Work) -> Launch
 
     map_of = _ragged_map if p.grouping == ALONG_K else _operand_map
     maps = [map_of(a, a_rows, tiles.pairs[1])]
+    map_of = _phased_map if config.shifts else map_of
     maps += [map_of(x, b_rows, tiles.pairs[0]) for x in p.bs]
-    params = (
-        *maps[:2],
-        maps[-1],
-        WgmmaParams(ring, (a.matrices - 1, b.matrices - 1), work, _sink(p)),
-    )
+    last_batch, b_stride = (a.matrices - 1, b.matrices - 1), b.line_stride * config.shifts
+    params = *maps[:2], maps[-1], WgmmaParams(ring, last_batch, b_stride, work, _sink(p))
     spec = KernelSpec(name, f"{__package__}.kernel_wgmma", config)
     shared_bytes = fixed + stages * stage_bytes
     return Launch(spec, clusters * cluster, config.threads, params, cluster, shared_bytes)
@@ -173,6 +177,14 @@ def _operand_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:
     box = line, (rows if x.k_major else line) >> is_shared, 1
     sizes = x.length, x.lines, x.matrices
     return TensorMap(x.address, x.itemsize, sizes, strides, box, LINE_BYTES)
+
+
+def _phased_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:
+    """See `shifting`."""
+    pitch = PHASES * x.line_stride * x.itemsize
+    sizes = (PHASES - 1) * x.line_stride + x.length, x.lines // PHASES, x.matrices
+    strides, box = (pitch, x.batch_stride * x.itemsize or pitch), COVER_BYTES // x.itemsize
+    return TensorMap(x.address, x.itemsize, sizes, strides, (box, rows // PHASES, 1), 0)
 
 
 def _ragged_map(x: Matrix, rows: int, is_shared: int) -> TensorMap:

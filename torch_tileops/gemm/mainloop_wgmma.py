@@ -17,7 +17,7 @@ from ..primitives.pipeline import Pipeline
 from ..primitives.ptx import Value
 from ..primitives.registers import update_in_place
 from ..primitives.sync import arrive_at
-from . import scheduler
+from . import scheduler, shifting
 from .params import ALONG_K, LINE_BYTES, STRIP_ROWS, WARP_ROWS, WgmmaConfig, WgmmaParams
 from .scheduler import Item
 
@@ -64,14 +64,19 @@ def _load_stage(
                     tiles[i][operand] + (product * rows + line) * LINE_BYTES,
                     operand + product,
                 )
-                if config.k_major[operand]:
+                if operand and config.shifts:
+                    shifting.load(config, p, maps[view], tile, (depth, first, batch), barrier)
+                elif config.k_major[operand]:
                     copy(tile, maps[view], (depth, first + line, batch), barrier)
-                    continue
-                for offset in range(0, rows, config.line):
-                    corner = first + offset, depth + line, batch
-                    copy(tile + offset * LINE_BYTES, maps[view], corner, barrier)
+                else:
+                    for offset in range(0, rows, config.line):
+                        corner = first + offset, depth + line, batch
+                        copy(tile + offset * LINE_BYTES, maps[view], corner, barrier)
 
     for x in range(2):
+        if config.shifts:  # It has no pairs.
+            load_operand(x, async_copy.load_box, 0)
+            continue
         is_shared, rank = p.work.pairs[1 - x] != 0, scheduler.rank(p.work)
         when(is_shared, lambda x=x, rank=rank: load_operand(x, async_copy.load_box_for_pair, rank))
         when(~is_shared, lambda x=x: load_operand(x, async_copy.load_box, 0))
@@ -90,7 +95,10 @@ def multiply(
     overlaps, previous = config.widening == 1 and not config.promotes, pipeline.stage
     for k in cutlass.range(item.k_start, item.k_stop, config.tile.depth, unroll=1):
         pipeline.wait_until_full()
-        sums = _multiply_stage(config, sums, _tiles(config, p, pipeline), group)
+        tiles = _tiles(config, p, pipeline)
+        if const_expr(config.shifts):
+            shifting.align(config, p, [tile[1] for tile in tiles], k)
+        sums = _multiply_stage(config, sums, tiles, group)
         if const_expr(overlaps):
             pipeline.release(previous, rank, releases & (k > item.k_start))
             previous = pipeline.stage

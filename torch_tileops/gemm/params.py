@@ -35,6 +35,11 @@ MERGE_COLUMNS = 4
 MERGE_LOADS = 8
 """In flight for each thread."""
 
+PHASES = VECTOR
+"""After so many lines of an odd operand, they start at the same offsets from 16 bytes again."""
+COVER_BYTES = LINE_BYTES + VECTOR_BYTES
+"""The whole vectors that hold a box's line of such an operand."""
+
 WMMA_PADDING = VECTOR
 """Elements after each line of a tile, which put eight successive lines on different banks."""
 
@@ -160,6 +165,8 @@ class WgmmaConfig(NamedTuple):
     grouping: str = ""
     promotes: bool = False
     """Sums leave the tensor cores after each line, since those of fp8 lose bits in there."""
+    shifts: bool = False
+    """B's lines start off 16 bytes, and the consumers align them in shared memory."""
 
     @property
     def line(self) -> int:
@@ -303,6 +310,8 @@ class WgmmaParams(NamedTuple):
     ring: Ring
     last_batch: tuple[Any, Any]
     """Of A and of B: 0 for an operand that the whole batch shares."""
+    b_stride: Any
+    """The elements from line to line, if B is shifted."""
     work: Work
     sink: Sink
 

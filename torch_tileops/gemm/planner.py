@@ -30,7 +30,8 @@ class Choice(NamedTuple):
     microseconds: float
     route: str
     tiles: Tiling
-    repacks: bool
+    repacks: tuple[bool, bool] = (False, False)
+    """A, and the Bs."""
 
 
 def plan_products(target: Target, *problems: Problem) -> Plan | Decline:
@@ -66,8 +67,10 @@ def product_launches(
         choice = _choose(target, p)
         if isinstance(choice, Decline):
             return choice
-        if choice.repacks:
-            p = p._replace(a=aligned(p.a), bs=(*map(aligned, p.bs),))
+        if choice.repacks[0]:
+            p = p._replace(a=aligned(p.a))
+        if choice.repacks[1]:
+            p = p._replace(bs=(*map(aligned, p.bs),))
         steps += launches.multiply(gpu, p, choice.route, choice.tiles, builder)
         route = choice.route
     return route or "wmma", steps
@@ -118,15 +121,21 @@ def _is_decoding(p: Problem) -> bool:
 
 
 def _fastest(gpu: Gpu, route: str | None, p: Problem) -> Choice:
-    """Operands that are not aligned are either repacked, or read in place by WMMA."""
+    """Operands that are not aligned are repacked, or read in place: by WMMA, or B by WGMMA."""
     if p.is_aligned:
         route, tiles = _for_aligned(gpu, route, p)
-        return Choice(tiles.microseconds, route, tiles, False)
-    name, tiles = _for_aligned(gpu, route, p._replace(a=_packed(p.a), bs=(*map(_packed, p.bs),)))
-    best = Choice(sum(map(costs.repack, (p.a, *p.bs))) + tiles.microseconds, name, tiles, True)
+        return Choice(tiles.microseconds, route, tiles)
+    with_a, of_a = p._replace(a=_packed(p.a)), costs.repack(p.a)
+    name, tiles = _for_aligned(gpu, route, with_a._replace(bs=(*map(_packed, p.bs),)))
+    time = of_a + sum(map(costs.repack, p.bs)) + tiles.microseconds
+    best = Choice(time, name, tiles, (True, True))
+    is_plain = len(p.bs) == 1 and not p.groups and p.a.itemsize == p.b.itemsize
+    if name != "wmma" and is_plain and p.b.is_shiftable and not p.b.is_aligned:
+        name, tiles = _for_aligned(gpu, route, with_a)
+        best = min(best, Choice(of_a + tiles.microseconds, name, tiles, (True, False)))
     if route in (None, "wmma") and all(x.element_stride == 1 < x.itemsize for x in (p.a, *p.bs)):
         tiles = min(tiling.wmma_options(gpu, p))
-        best = min(best, Choice(tiles.microseconds, "wmma", tiles, False))
+        best = min(best, Choice(tiles.microseconds, "wmma", tiles))
     return best
 
 

@@ -9,10 +9,12 @@ from ..expr.types import Formula
 from ..primitives.hardware import VECTOR_BYTES
 from ..runtime.geometry import Geometry
 from ..runtime.plan import Reference, ceil_div
-from .params import ALONG_M
+from .params import ALONG_M, HALF_BYTES, PHASES
 
 MAX_TMA_STRIDE = 2**40
 """Bytes."""
+MAX_SHIFTED_STRIDE = 2**27
+"""Elements. TMA's coordinates have 32 bits, and one of them runs along `PHASES` lines."""
 
 
 class Matrix(NamedTuple):
@@ -53,6 +55,17 @@ class Matrix(NamedTuple):
             and (self.misalignment | line | matrix) % VECTOR_BYTES == 0
             and self.length <= self.line_stride
             and max(line, matrix) < MAX_TMA_STRIDE
+        )
+
+    @property
+    def is_shiftable(self) -> bool:
+        """Whether only its line stride is odd, and `shifting` can make up for that."""
+        return (
+            (self.k_major, self.itemsize, self.element_stride) == (True, HALF_BYTES, 1)
+            and (self.misalignment | self.batch_stride * HALF_BYTES) % VECTOR_BYTES == 0
+            and self.lines % PHASES == 0
+            and 0 < self.length <= self.line_stride < MAX_SHIFTED_STRIDE
+            and self.batch_stride * HALF_BYTES < MAX_TMA_STRIDE
         )
 
     @property

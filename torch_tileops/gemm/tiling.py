@@ -59,6 +59,8 @@ WIDENING_SHAPES = (
     Shape(128, 16, 2, 2),
 )
 """The weight is A, and the tokens are the columns."""
+SHIFTING_SHAPES = (Shape(128, 128, 1, 2), Shape(128, 64, 2, 2), Shape(64, 64, 2, 1))
+"""For an odd B. Each box of a phase is a multiple of 128 bytes."""
 
 
 class WmmaShape(NamedTuple):
@@ -92,7 +94,8 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
     is_usual = all(
         y.dtype.itemsize == HALF_BYTES and not y.alignment(n) % VECTOR for y in p.results
     )
-    usual = SHAPES if is_usual else SHAPES[:GENERAL]
+    shifts = not p.b.is_aligned
+    usual = SHIFTING_SHAPES if shifts else SHAPES if is_usual else SHAPES[:GENERAL]
     for shape in WIDENING_SHAPES if widens else PROMOTING_SHAPES if p.promotes else usual:
         tile = Tile(shape.rows, shape.columns // products, shape.lines * line)
         rows, columns, depth = tile
@@ -103,19 +106,19 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
         down, across = math.ceil(batch * p.row_tiles(rows)), ceil_div(n, columns)
         if shape.turns > 1 and down * across <= sms:
             continue
-        can_split = may_split and (widens or shape in SHAPES[:GENERAL])
+        can_split = may_split and (widens or shifts or shape in SHAPES[:GENERAL])
         most = min(sms // (down * across), ceil_div(k, depth)) if can_split else 1
         for splits in (1, most) if most > 1 else (1,):
             width, stacked = columns, down * splits
             if widens:
                 width = min(n, columns)
-            elif b_is_k_major and (m <= SKINNY_ROWS or across == 1):
+            elif b_is_k_major and not shifts and (m <= SKINNY_ROWS or across == 1):
                 waves = ceil_div(stacked * across, sms)
                 width = VECTOR * ceil_div(n, waves * sms // stacked * VECTOR)
                 width = min(max(width, MIN_WIDTH), n, columns)
             # The smallest tiles lose by waiting for each other as often as they gain.
             may_pair = min(gpu.max_cluster, sms) > 1 and m >= rows > STRIP_ROWS and width == columns
-            for pairs in PAIRINGS if may_pair else (ALONE,):
+            for pairs in PAIRINGS if may_pair and not shifts else (ALONE,):
                 if pairs == ALONE or (m > rows and p.grouping != ALONG_M, across > 1)[pairs[1]]:
                     tiling = Tiling(0, tile, width, splits, pairs, shape)
                     found.append(Tiling(estimate(tiling), *tiling[1:]))

@@ -47,6 +47,11 @@ def wait_for_vectors(pending: int) -> None:
     _emit(f"cp.async.wait_group {pending};")
 
 
+def publish_shared() -> None:
+    """Lets TMA and WGMMA see what this thread has stored in shared memory, after a barrier."""
+    _emit("fence.proxy.async.shared::cta;")
+
+
 def prefetch_map(tensor_map: Any) -> None:
     _emit("prefetch.tensormap [$0];", tensor_map)
 
