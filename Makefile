@@ -36,7 +36,7 @@ bench: $(SETUP)
 	$(PYTHON) -m benchmarks $(ARGS)
 
 figures: $(SETUP)
-	$(PYTHON) -m benchmarks.figures $(ARGS)
+	$(PYTHON) -m benchmarks all --record
 
 fuzz: $(SETUP)
 	PYTHONPATH=.:test:$$PYTHONPATH $(PYTHON) -m fuzz $(ARGS)

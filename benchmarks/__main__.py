@@ -1,57 +1,78 @@
-"""Times each case beside its peers, and prints it beside its target."""
+"""Measures parts of the project's figures, and prints each result beside its target."""
 
 import argparse
-import re
-import traceback
+import os
 from pathlib import Path
+
+# Asking the CUDA runtime for a GPU, as imports do, would make it unusable after a fork.
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+os.environ.setdefault("TORCHINDUCTOR_WORKER_START", "fork")
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "3")
 
 import torch
 
-import torch_tileops as tileops
-
-from . import contenders, results
+from . import parts, refit, report, results
 from .contenders import PEERS
-from .kernels import all_cases, by_kind, measure, over_floor, show
+
+COMMANDS = {
+    "all": "every part",
+    "report": "print the recorded figures, and redraw the docs from them; it needs no GPU",
+    "refit": "fit the cost model of products again",
+}
+
+
+def parser_of_options() -> argparse.ArgumentParser:
+    choices = parts.SUMMARIES | COMMANDS
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="parts:\n" + "\n".join(f"  {name:<12}{text}" for name, text in choices.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("parts", nargs="*", choices=choices, default="cases", metavar="PART", help="or: cases")
+    add("--only", default="", metavar="REGEX", help="the cases, or 'MODEL CONTENDER', that match")
+    add("--peers", nargs="+", choices=PEERS, default=PEERS, help="of kernels; eager is implied")
+    add("--tiny", action="store_true", help="a dry run of the models, small and on the CPU")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--json", type=Path, help="merge the results into this file")
+    where("--record", action="store_true", help="merge them into the project's, and redraw")
+    return parser
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("pattern", nargs="?", default="", help="a regex for groups or cases")
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS, help="eager is implied")
-    parser.add_argument("--ours-only", action="store_true", help="time no peer, not even eager")
-    parser.add_argument("--neighbours", action="store_true", help="add them, marked with ~")
-    parser.add_argument("--quick", action="store_true", help="3 replays, and fewer pauses")
-    parser.add_argument("--json", type=Path, help="also write the results here")
+    parser = parser_of_options()
     options = parser.parse_args()
-    cases = all_cases(options.neighbours)
-    chosen = [case for case in cases if re.search(options.pattern, f"{case.group}: {case.name}")]
-    if not chosen:
-        parser.error(f"no case matches {options.pattern!r}")
-    if not torch.cuda.is_initialized():
-        contenders.compile_ahead(chosen)
-    if not torch.cuda.is_available():
-        parser.exit(1, "The benchmarks need an NVIDIA GPU.\n")
+    names = [options.parts] if isinstance(options.parts, str) else options.parts
+    if names == ["report"]:
+        report.redraw()
+        return print(*map(parts.show, results.read(results.COMMITTED)), sep="\n")
+    if {"report", "refit"} & set(names) and len(names) > 1:
+        parser.error("report and refit each run alone")
+    if options.tiny and (names != ["models"] or options.record):
+        parser.error("--tiny goes with the part models alone, and is not recorded")
+    if not options.tiny and not torch.cuda.is_available():
+        parser.exit(1, "Measuring needs an NVIDIA GPU. Without one: report, or models --tiny.\n")
+    if names == ["refit"]:
+        return refit.run(options.json or Path("refit.json"))
 
-    peers = [] if options.ours_only else list(dict.fromkeys(["eager", *options.peers]))
-    print(f"{torch.cuda.get_device_name()}, torch {torch.__version__}, GPU microseconds per call")
-    print(f"{'case':<48}    ours  target      recorded   floor  ratio   eager    best peer")
-    rows = []
-    for case in chosen:
-        try:
-            with tileops.mode("force"):
-                rows.append(measure(case, peers, options.quick))
-            print(show(rows[-1]), flush=True)
-        except Exception:  # The other cases are still worth timing.
-            print(f"{case.name} FAILED\n{traceback.format_exc()}", flush=True)
-        if any(name.startswith("inductor") for name in peers):
-            torch.compiler.reset()
-        torch.cuda.empty_cache()
-        if options.json:
-            results.write(options.json, rows)
-    for kind, members in by_kind(rows).items():
-        print(f"geometric mean: {over_floor(members):.3f} times the floor, {len(members)} {kind}")
-    if len(rows) < len(chosen):
-        parser.exit(1)
+    path = results.COMMITTED if options.record else options.json
+    old, new = results.read(path) if path else [], []
+    chosen = [name for name in parts.SUMMARIES if {name, "all"} & set(names)]
+    for row in parts.measure(chosen, options.only, options.peers, options.tiny):
+        print(parts.show(row), flush=True)
+        new.append(row)
+        if path:  # So a run that is cut short loses nothing.
+            results.write(path, results.merged(old, new))
+    if len(new) == 1:
+        parser.error(f"nothing matches {options.only!r}")
+    if path and not options.only:  # Rows of cases that no longer exist go.
+        renewed = {(row["card"], row["part"]) for row in new}
+        kept = [row for row in old if (row["card"], row["part"]) not in renewed]
+        results.write(path, results.merged(kept, new))
+    if options.record:
+        report.redraw()
+    parser.exit(any("failed" in row for row in new))
 
 
 if __name__ == "__main__":

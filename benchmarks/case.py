@@ -65,6 +65,8 @@ class Case:
     """Libraries by name. Each entry imports its library and returns the function to time."""
     few_rows: bool = False
     """Lets tuned Inductor use cooperative reductions."""
+    is_compilable: bool = True
+    """If not, Inductor would only call eager's kernels, after a long trace."""
     recipe: Recipe | None = None
     neighbour_of: "Case | None" = None
     margins: Margins | None = None

@@ -26,7 +26,7 @@ def measured() -> Ceilings:
     a, b = torch.randn(2, PRODUCT_SIDE, PRODUCT_SIDE, dtype=torch.bfloat16, device="cuda")
     mapping = timing.capture(torch.exp, [(x,)])
     product = timing.capture(torch.nn.functional.linear, [(a, b)])
-    map_us, product_us = timing.race({"map": mapping, "product": product}, timing.PAUSE).values()
+    map_us, product_us = timing.race({"map": mapping, "product": product}, pauses=True).values()
     return Ceilings(
         2 * x.nbytes / (map_us / MAP_OVER_FLOOR - LAUNCH_US), 2 * PRODUCT_SIDE**3 / product_us
     )

@@ -31,7 +31,7 @@ def build(name: str, case: Case) -> Function | None:
         return case.ours if name == OURS else case.eager
     if name in case.peers:
         return case.peers[name]()
-    if name.startswith("inductor"):
+    if name.startswith("inductor") and case.is_compilable:
         options: dict[str, Any] = {}
         if name == "inductor-tuned":
             options["coordinate_descent_tuning"] = True

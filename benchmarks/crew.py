@@ -1,6 +1,6 @@
 """Times many cases in processes that compile side by side, and take turns on the GPU.
 
-A worker holds the GPU while it times a case, and for each trial of Inductor's autotuner. So no
+A worker holds the GPU while it times a case, and for each trial of a peer's tuning. So no
 peer is tuned or timed beside other load, except for the single call that ends another's compile.
 """
 
@@ -11,7 +11,7 @@ import multiprocessing
 import os
 import signal
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection, wait
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from torch._inductor.runtime.benchmarking import benchmarker
 
 import torch_tileops as tileops
 
-from . import contenders, kernels
+from . import contenders, kernels, timing
 from .case import Case, Ceilings
 from .contenders import OURS
 from .results import Row
@@ -31,7 +31,7 @@ MAX_WORKERS = 14
 """Each keeps a CUDA context and a case's inputs on the card."""
 SPARE_CORES = 2
 """A worker that is descheduled while it queues a replay would time the gap."""
-PATIENCE = 90
+PATIENCE = 300
 """Seconds of CPU time that a contender may take to compile. Then its worker is ended."""
 ATTEMPTS = 3
 """Of a case. The workers can run each other out of memory."""
@@ -115,6 +115,7 @@ def _work(tasks: Sequence[Task], card: Ceilings, lock: str, pipe: Connection) ->
         with gpu.acquire(poll_interval=0.002):
             yield
 
+    timing.turn = turn
     benchmarker.benchmark_gpu = turn()(benchmarker.benchmark_gpu)  # type: ignore[method-assign]
     torch._inductor.config.compile_threads = 1
     torch.set_num_threads(1)
@@ -123,7 +124,7 @@ def _work(tasks: Sequence[Task], card: Ceilings, lock: str, pipe: Connection) ->
             number, skipped = pipe.recv()
             task = tasks[number]
             with tileops.mode("force"):
-                case = _rehearsed(task, skipped, turn, pipe)
+                case = _rehearsed(task, skipped, pipe)
                 with turn():
                     peers = [name for name in task.peers if name not in skipped]
                     row = kernels.measure(case, peers, task.quick, card)
@@ -134,15 +135,13 @@ def _work(tasks: Sequence[Task], card: Ceilings, lock: str, pipe: Connection) ->
         pipe.send(("error", contenders.reason(error)))
 
 
-def _rehearsed(
-    task: Task, skipped: dict[str, str], turn: Callable[[], Any], pipe: Connection
-) -> Case:
+def _rehearsed(task: Task, skipped: dict[str, str], pipe: Connection) -> Case:
     """The case with its peers compiled and tuned. Those that refuse it are added to `skipped`."""
     case, ready = task.case, dict[str, Any]()
     if task.peers == ("eager",):
         return case
     function: Any = None
-    with turn():
+    with timing.turn():
         inputs = case.inputs("cuda")
         running = contenders.with_backward(lambda *args: function(*args), case, inputs)
         torch.cuda.empty_cache()
@@ -163,7 +162,7 @@ def _rehearsed(
                 raise
             skipped[name] = contenders.reason(error)
         torch.cuda.synchronize()
-        with turn():  # Freeing disturbs a timing too.
+        with timing.turn():  # Freeing disturbs a timing too.
             torch.cuda.empty_cache()
     signal.setitimer(signal.ITIMER_PROF, 0)
     pipe.send(("contender", None))

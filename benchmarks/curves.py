@@ -12,9 +12,6 @@ M = K = 4096
 NS = [384 * 2**power + odd for power in range(7) for odd in (0, 1)]
 
 
-def over_row_lengths() -> list[Case]:
-    return [row_op(op, (ELEMENTS // n, n)) for n in reversed(ROW_LENGTHS) for op in ROW_OPS]
-
-
-def over_n() -> list[Case]:
-    return [linear((M, n, K)) for n in NS]
+def cases() -> list[Case]:
+    rows = [row_op(op, (ELEMENTS // n, n)) for n in reversed(ROW_LENGTHS) for op in ROW_OPS]
+    return [linear((M, n, K)) for n in NS] + rows

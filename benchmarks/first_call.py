@@ -1,15 +1,12 @@
 """How long a new process waits for its first softmax, and then for one of another shape."""
 
-import argparse
 import json
 import os
 import subprocess
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from . import results
 from .results import Row
 
 IMPORTS = {
@@ -37,7 +34,7 @@ print(json.dumps([imported, timed("softmax(x)"), timed("softmax(y)")]))
 """
 
 
-def measure(name: str) -> list[Row]:
+def _cold_and_warm(name: str) -> list[Row]:
     """On an empty cache, and then on what that process left there."""
     rows = []
     with tempfile.TemporaryDirectory() as cache:
@@ -53,21 +50,11 @@ def measure(name: str) -> list[Row]:
     return rows
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.first_call", description=__doc__)
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
+def measure() -> list[Row]:
     with ThreadPoolExecutor() as pool:
-        rows = [row for found in pool.map(measure, IMPORTS) for row in found]
-    for row in rows:
-        print(
-            "{case:<16}import {import:.3f} s, first {first:.3f} s, second {second:.4f} s".format(
-                **row
-            )
-        )
-    if options.json:
-        results.write(options.json, rows)
+        return [row for found in pool.map(_cold_and_warm, IMPORTS) for row in found]
 
 
-if __name__ == "__main__":
-    main()
+def show(row: Row) -> str:
+    form = "{case:<16}import {import:.3f} s, first {first:.3f} s, second {second:.4f} s"
+    return form.format(**row)

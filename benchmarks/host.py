@@ -1,12 +1,10 @@
 """What the host pays: for each call, and for each new shape."""
 
-import argparse
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,7 +13,6 @@ from torch.nn import functional as F
 
 import torch_tileops as tileops
 
-from . import results
 from .results import Row
 
 CALLS, ROUNDS = 300, 15
@@ -165,7 +162,7 @@ def _row(name: str, ours: float, eager: float) -> Row:
     return {"case": name, "ours": ours, "eager": eager, "target": eager + allowed}
 
 
-def measure() -> Iterator[Row]:
+def _rows() -> Iterator[Row]:
     for name, pair in calls().items():
         yield _row(name, *host_us(*[(call, nullcontext) for call in pair]))
     for name, pair in training_calls().items():
@@ -179,18 +176,10 @@ def measure() -> Iterator[Row]:
         yield _row(f"enable(): {name}", host_us((call, tileops.enable))[0], before[name])
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.host", description=__doc__)
-    parser.add_argument("--json", type=Path, help="also write the results here")
-    options = parser.parse_args()
-    print(f"{'microseconds':<40}    ours  target")
-    rows = []
-    for row in measure():
-        print(f"{row['case']:<40}{row['ours']:>8.1f}{row['target']:>8.1f}", flush=True)
-        rows.append(row)
-    if options.json:
-        results.write(options.json, rows)
+def measure() -> list[Row]:
+    return list(_rows())
 
 
-if __name__ == "__main__":
-    main()
+def show(row: Row) -> str:
+    verdict = "ok" if row["ours"] <= row["target"] else "MISS"
+    return f"{row['case']:<48}{row['ours']:>8.1f} us, target {row['target']:.1f} {verdict}"

@@ -3,13 +3,15 @@
 import importlib
 import math
 import pkgutil
-import statistics
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from . import cases, ceilings, contenders, timing
-from .case import H100, Case, Ceilings
+import torch_tileops as tileops
+
+from . import cases, contenders, timing
+from .case import H100, Case, Ceilings, Function
 from .contenders import OURS
 from .neighbours import neighbours_of
 from .results import Row
@@ -17,19 +19,19 @@ from .results import Row
 QUIET = 1.08
 """A large copy takes at most 1.06 times its floor, unless something else uses the memory."""
 QUICK_TURNS = 3
-HOT_FLOPS = 2**33
-"""Smaller products never reach the power limit, so a quick run does not pause for them."""
 
 
-def all_cases(neighbours: bool = False) -> list[Case]:
+def all_cases() -> list[Case]:
     names = [f"{cases.__name__}.{module.name}" for module in pkgutil.iter_modules(cases.__path__)]
-    listed = [case for name in names for case in importlib.import_module(name).CASES]
-    return listed + [near for case in listed if neighbours for near in neighbours_of(case)]
+    return [case for name in names for case in importlib.import_module(name).CASES]
+
+
+def all_neighbours() -> list[Case]:
+    return [near for case in all_cases() for near in neighbours_of(case)]
 
 
 def heading(case: Case) -> Row:
     return {
-        "part": "neighbours" if case.neighbour_of else "cases",
         "group": case.group,
         "case": case.name,
         "neighbour_of": case.neighbour_of and case.neighbour_of.name,
@@ -37,10 +39,8 @@ def heading(case: Case) -> Row:
     }
 
 
-def measure(
-    case: Case, peers: Sequence[str], quick: bool = False, card: Ceilings | None = None
-) -> Row:
-    card = card or ceilings.of_this_card()
+def measure(case: Case, peers: Sequence[str], quick: bool, card: Ceilings) -> Row:
+    """Call it in force mode."""
     sets, arena = timing.input_sets(case.inputs), timing.Arena()
     expected = contenders.with_backward(case.eager, case, sets[0])(*map(torch.clone, sets[0]))
     functions, skipped = {}, {}
@@ -65,13 +65,19 @@ def measure(
     # A library that overwrites its inputs leaves extreme values, on which a division is slow.
     own = {name: timing.input_sets(case.inputs) for name in functions.keys() & contenders.LIBRARIES}
     replays = {name: timing.capture(f, own.get(name, sets), arena) for name, f in functions.items()}
-    pause = timing.PAUSE if case.flops > quick * HOT_FLOPS else 0
     timing.await_quiet(QUIET * 2 * timing.PROBE_BYTES / card.bytes_per_us)
-    times = timing.race(replays, pause, QUICK_TURNS if quick else None)
+    times = timing.race(replays, bool(case.flops), QUICK_TURNS if quick else None)
     bytes_moved = case.bytes_moved or timing.size_of((sets[0], expected))
     ours, floor = times.pop(OURS), case.floor(bytes_moved, card)
-    return heading(case) | {
-        "card": torch.cuda.get_device_name(),
+    with tileops.mode("auto"):
+        launches = tileops.stats().launches
+        functions[OURS](*sets[0])
+        row = heading(case) | {"served": tileops.stats().launches > launches}
+    if not quick:
+        best = min(times, key=times.__getitem__)
+        pairs = [(functions[name], own.get(name, sets)) for name in (OURS, best)]
+        row |= _as_in_a_model(case, pairs[0], pairs[1], arena)
+    return row | {
         "ours": ours,
         "peers": times,
         "skipped": skipped,
@@ -83,38 +89,42 @@ def measure(
     }
 
 
+def _as_in_a_model(case: Case, ours: Any, peer: Any, arena: timing.Arena) -> Row:
+    """Our time in auto mode, and ours and the best peer's *apart*: behind an unrelated kernel.
+
+    Back to back, a launch of ours overlaps the end of the one before. Apart, it cannot. The time of
+    the unrelated kernel alone is taken off.
+    """
+    counter = torch.zeros((), device="cuda")
+
+    def apart(function: Function, sets: Sequence[timing.Inputs]) -> Any:
+        return timing.capture(lambda *args: (counter.add_(1), function(*args)), sets, arena)
+
+    replays = {"ours": apart(*ours), "peer": apart(*peer)}
+    replays["alone"] = apart(lambda: None, [()] * timing.MAX_SETS)
+    with tileops.mode("auto"):
+        replays["auto"] = timing.capture(ours[0], ours[1], arena)
+    times = timing.race(replays, bool(case.flops), QUICK_TURNS)
+    return {"auto": times["auto"], "apart": [times[x] - times["alone"] for x in ("ours", "peer")]}
+
+
 def best_peer(row: Row) -> str:
     return str(min(row["peers"], key=row["peers"].get))
+
+
+def target_of(row: Row) -> float:
+    """With only eager timed, the stricter of that run's and the one recorded with the case."""
+    recorded = row["recorded_target"] if len(row["peers"]) == 1 else None
+    return float(min(row["target"], recorded or row["target"]))
 
 
 def show(row: Row) -> str:
     if "failed" in row:
         return f"{row['case']} FAILED: {row['failed']}"
-    name, peers = "~" * bool(row["neighbour_of"]) + row["case"], row["peers"]
-    verdict = "ok" if row["ours"] <= row["target"] else "MISS"
-    recorded = f"{row['recorded_target']:.1f}" if row["recorded_target"] else "-"
-    line = f"{name:<48}{row['ours']:>8.1f}{row['target']:>8.1f} {verdict:<4}{recorded:>9}"
-    line += f"{row['floor']:>8.1f}{row['ours'] / row['floor']:>7.2f}"
-    if peers:
-        best = best_peer(row)
-        line += f"{peers['eager']:>8.1f}{peers[best]:>8.1f} {best}"
-    return line + "".join(f"; skipped {name}: {why}" for name, why in row["skipped"].items())
-
-
-def by_kind(rows: Sequence[Row]) -> dict[str, list[Row]]:
-    """Extra cases have no recorded target. They stay out of the others' means."""
-    kinds = {
-        "listed cases": [r for r in rows if not r["extra"] and not r["neighbour_of"]],
-        "their neighbours": [r for r in rows if not r["extra"] and r["neighbour_of"]],
-        "extra cases and their neighbours": [r for r in rows if r["extra"]],
-    }
-    return {kind: members for kind, members in kinds.items() if members}
-
-
-def over_floor(rows: Sequence[Row]) -> float:
-    return statistics.geometric_mean(row["ours"] / row["floor"] for row in rows)
-
-
-def peers_over_floor(rows: Sequence[Row]) -> float:
-    """With the best peer of each row."""
-    return statistics.geometric_mean(row["peers"][best_peer(row)] / row["floor"] for row in rows)
+    ours, best, target = row["ours"], best_peer(row), target_of(row)
+    notes = [f"{row['case']:<48}{ours:>8.1f} us", f"{ours / row['floor']:.2f} of the floor"]
+    notes += [f"target {target:.1f} {'ok' if ours <= target else 'MISS'}"]
+    notes += [f"{name} {row['peers'][name]:.1f}" for name in dict.fromkeys(["eager", best])]
+    notes += ["apart {:.1f} and {:.1f}".format(*row["apart"])] if "apart" in row else []
+    notes += [] if row["served"] else ["declined in auto mode"]
+    return ", ".join(notes + [f"skipped {name}: {why}" for name, why in row["skipped"].items()])

@@ -18,11 +18,12 @@ def neighbours_of(case: Case) -> list[Case]:
         return []
     # An odd count of rows misaligns nothing, except in a product.
     odd = draw.randrange(len(recipe.shape)) if case.flops else len(recipe.shape) - 1
+    dtypes = [dtype for dtype in recipe.dtypes if dtype != recipe.dtype]
     kinds = [
         (_scaled(recipe, draw), recipe.dtype),
         (_with_odd_size(recipe, odd, draw), recipe.dtype),
-        (recipe.shape, draw.choice([dtype for dtype in recipe.dtypes if dtype != recipe.dtype])),
     ]
+    kinds += [(recipe.shape, draw.choice(dtypes))] if dtypes else []
     return [
         dataclasses.replace(recipe.make(*kind), group=case.group, neighbour_of=case)
         for kind in draw.sample(kinds, 2)

@@ -8,14 +8,12 @@ from typing import Any
 import matplotlib
 from matplotlib.figure import Figure
 
-from .case import Ceilings
 from .contenders import OURS, PEERS
 from .curves import ELEMENTS, ROW_OPS, K, M
 from .results import Results, Row
 from .tables import WAYS, WORKLOAD_NAMES, peer_name
 
 COLOURS = dict(zip((OURS, *PEERS), ("C3", "C7", "C9", "C0", "C5", "C2", "C1"), strict=True))
-COLOURS["fuse"] = "C4"
 WAY_COLOURS = dict(zip(WAYS, ("C7", "C1", "C6", "C3", "C2", "C0", "C4", "C5"), strict=True))
 MAX_LEVEL_LABELS = 6
 STYLE: Any = {
@@ -49,10 +47,6 @@ def _by_size(rows: Sequence[Row], pattern: str, is_odd: bool) -> dict[int, Row]:
     return {size: row for size, row in found.items() if size % 2 == is_odd}
 
 
-def _ceilings(results: Results, part: str) -> Ceilings:
-    return Ceilings(*results.of("card", results.each(part)[0]["card"])[0]["ceilings"])
-
-
 def _legend(figure: Figure) -> None:
     handles, labels = figure.axes[0].get_legend_handles_labels()
     figure.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 6))
@@ -64,8 +58,8 @@ def bandwidth(figure: Figure, results: Results) -> None:
     grid = figure.subplots(len(ROW_OPS), 2, sharex=True, sharey=True)
     for op, pair in zip(ROW_OPS, grid, strict=True):
         for axes, is_odd in zip(pair, (False, True), strict=True):
-            rows = _by_size(results.of("row-curve"), rf"{op} \d+x(\d+)", is_odd)
-            _curves(axes, rows, "bytes", _ceilings(results, "row-curve").bytes_per_us)
+            rows = _by_size(results.of("curves"), rf"{op} \d+x(\d+)", is_odd)
+            _curves(axes, rows, "bytes", results.ceilings().bytes_per_us)
             axes.set_title(f"{op}, {'one less than ' * is_odd}a power of two")
         pair[0].set_ylabel("TB/s")
     _legend(figure)
@@ -74,8 +68,8 @@ def bandwidth(figure: Figure, results: Results) -> None:
 def matmul(figure: Figure, results: Results) -> None:
     figure.suptitle(f"Matrix rate against N, at M = {M} and K = {K} in bf16")
     for axes, is_odd in zip(figure.subplots(1, 2, sharey=True), (False, True), strict=True):
-        rows = _by_size(results.each("matmul-curve"), r"linear m\d+ n(\d+)", is_odd)
-        _curves(axes, rows, "flops", _ceilings(results, "matmul-curve").flops_per_us)
+        rows = _by_size(results.of("curves"), r"linear m\d+ n(\d+)", is_odd)
+        _curves(axes, rows, "flops", results.ceilings().flops_per_us)
         axes.set_title("N odd" if is_odd else "N a multiple of 128")
     figure.axes[0].set_ylabel("TFLOP/s")
     _legend(figure)
@@ -91,38 +85,9 @@ def _bars(axes: Any, groups: Sequence[str], series: Mapping[tuple[str, str], lis
     axes.set_xticks(range(len(groups)), groups, **slanted)
 
 
-def host(figure: Figure, results: Results) -> None:
-    figure.suptitle("Host time of a call")
-    rows, axes = [row for row in results.each("host") if "eager" in row], figure.subplots()
-    series = {
-        (name, COLOURS[name]): [row[key] for row in rows]
-        for name, key in ((OURS, "ours"), ("eager", "eager"))
-    }
-    _bars(axes, [row["case"] for row in rows], series)
-    axes.set_ylabel("µs")
-    _legend(figure)
-
-
-def first_call(figure: Figure, results: Results) -> None:
-    figure.suptitle("A new process's first softmax, and then one of another shape")
-    steps = {"import": "import", "first": "first call", "second": "another shape"}
-    for axes, cache in zip(figure.subplots(1, 2, sharey=True), ("cold", "warm"), strict=True):
-        series = {
-            (peer_name(row["contender"]), COLOURS[row["contender"]]): [row[step] for step in steps]
-            for row in results.of("first-call")
-            if row["cache"] == cache
-        }
-        _bars(axes, list(steps.values()), series)
-        axes.set(title=f"{cache} cache", yscale="log")
-    figure.axes[0].set_ylabel("seconds")
-    _legend(figure)
-
-
 def models(figure: Figure, results: Results) -> None:
     figure.suptitle("A step of a whole model")
-    times = {
-        (row["workload"], row["contender"]): row.get("ms", 0) for row in results.each("models")
-    }
+    times = {(row["workload"], row["contender"]): row.get("ms", 0) for row in results.of("models")}
     shown = {key: name for key, name in WORKLOAD_NAMES.items() if (key, "eager") in times}
     series = {
         (name.replace("`", ""), WAY_COLOURS[way]): [
@@ -136,7 +101,7 @@ def models(figure: Figure, results: Results) -> None:
     _legend(figure)
 
 
-PLOTS: tuple[Callable[[Figure, Results], None], ...] = bandwidth, matmul, host, first_call, models
+PLOTS: tuple[Callable[[Figure, Results], None], ...] = bandwidth, matmul, models
 
 
 def draw(results: Results, folder: Path) -> None:

@@ -1,6 +1,5 @@
 """Times the WGMMA kernel's tilings on random products, and fits `gemm.costs.RATES` to that."""
 
-import argparse
 import json
 import math
 import multiprocessing
@@ -21,7 +20,7 @@ from torch_tileops.runtime.geometry import TYPICAL_GPUS, Target, geometry_of
 from torch_tileops.runtime.plan import Plan
 
 from . import contenders, timing
-from .sweep_matmul import Product
+from .random_shapes import Product
 
 GPU = TYPICAL_GPUS[90]
 SLOWEST = 1.35
@@ -29,6 +28,7 @@ SLOWEST = 1.35
 MAX_SETS = 48
 LEAST_MULTIPLIES, MOST_MULTIPLIES = 2**26, 2**35
 ROUNDS = 60
+SEED, PRODUCTS = 0, 100
 
 
 def draw_products(seed: int, count: int) -> list[Product]:
@@ -73,7 +73,7 @@ def measure(product: Product) -> dict[str, float]:
         contenders.check(function(*sets[0]), expected)
     functions["cublas"] = torch.mm
     return timing.race(
-        {name: timing.capture(f, sets, arena) for name, f in functions.items()}, 0, 2
+        {name: timing.capture(f, sets, arena) for name, f in functions.items()}, False, 2
     )
 
 
@@ -122,23 +122,17 @@ def _compile(spec: Any) -> None:
     kernels.binary(spec, GPU.arch, "mm")
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.refit", description=__doc__)
-    parser.add_argument("times", type=Path, help="a JSON file; what it lacks is measured and added")
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--shapes", type=int, default=100)
-    options = parser.parse_args()
-    times = json.loads(options.times.read_text()) if options.times.exists() else {}
-    products = {x.case().name: x for x in draw_products(options.seed, options.shapes)}
+def run(path: Path) -> None:
+    """The file keeps the times. What it lacks is measured and added."""
+    times = json.loads(path.read_text()) if path.exists() else {}
+    products = {x.case().name: x for x in draw_products(SEED, PRODUCTS)}
     missing = {name: x for name, x in products.items() if name not in times}
     specs = {y.kernel for x in missing.values() for *_, plan in promising(x) for y in plan.launches}
     with multiprocessing.get_context("fork").Pool() as pool:  # Before CUDA starts.
         pool.map(_compile, specs, chunksize=1)
-    if missing and not torch.cuda.is_available():
-        parser.exit(1, "The benchmarks need an NVIDIA GPU.\n")
     for name, product in missing.items():
         times[name] = measure(product)
-        options.times.write_text(json.dumps(times))
+        path.write_text(json.dumps(times))
 
     samples = []
     for name, product in products.items():
@@ -147,7 +141,3 @@ def main() -> None:
         samples.append((found[0][0], timed, own["cublas"]))
     report(samples, costs.RATES)
     report(samples, fit(samples))
-
-
-if __name__ == "__main__":
-    main()

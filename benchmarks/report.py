@@ -17,12 +17,8 @@ def filled(page: str, results: Results) -> str:
     return BLOCK.sub(lambda m: f"<!-- {m[1]} -->\n{TABLES[m[1]](results)}\n<!-- /{m[1]} -->", page)
 
 
-def main() -> None:
+def redraw() -> None:
     results = Results.committed()
     for page in PAGES:
         page.write_text(filled(page.read_text(), results))
     plots.draw(results, ROOT / "docs" / "plots")
-
-
-if __name__ == "__main__":
-    main()

@@ -5,6 +5,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from .case import Ceilings
+
 COMMITTED = Path(__file__).with_name("results.json")
 H100_NAME = "NVIDIA H100 80GB HBM3"
 
@@ -13,23 +15,17 @@ Row = dict[str, Any]
 
 class Results(NamedTuple):
     rows: list[Row]
-    card: str = H100_NAME
-    """The one whose figures the docs prefer."""
+    """Of one card."""
 
     @classmethod
     def committed(cls) -> "Results":
-        return cls(read(COMMITTED))
+        return cls([row for row in read(COMMITTED) if row["card"] == H100_NAME])
 
-    def cards(self) -> list[str]:
-        return list(dict.fromkeys([self.card, *[row["card"] for row in self.rows]]))
+    def of(self, part: str) -> list[Row]:
+        return [row for row in self.rows if row["part"] == part and "failed" not in row]
 
-    def of(self, part: str, card: str | None = None) -> list[Row]:
-        return [row for row in self.rows if (row["part"], row["card"]) == (part, card or self.card)]
-
-    def each(self, part: str) -> list[Row]:
-        """For each case, the row of the first card that has one."""
-        rows = [row for card in self.cards()[::-1] for row in self.of(part, card)]
-        return sorted({row["case"]: row for row in rows}.values(), key=lambda row: row["case"])
+    def ceilings(self) -> Ceilings:
+        return Ceilings(*self.of("card")[0]["ceilings"])
 
 
 def read(path: Path) -> list[Row]:

@@ -1,12 +1,13 @@
 """The tables of the docs, as Markdown, from the rows of a results file."""
 
 import itertools
+import operator
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 
-from .kernels import best_peer, by_kind, over_floor, peers_over_floor
+from .kernels import best_peer, target_of
 from .models import targets
 from .results import Results, Row
-from .weak_spots import CAUSES
 
 PEER_NAMES = {
     "inductor": "Inductor",
@@ -39,13 +40,20 @@ WORKLOAD_NAMES = {
     "unet-step": "UNet step",
     "sampling": "sampling",
 }
+BASIC_GROUPS = {"copies", "elementwise", "few-row reductions", "other reductions", "matmul"}
+BASIC_GROUPS |= {"row-wise, forward", "row-wise, forward and backward"}
+HOST_KINDS = {"new shape": "a new shape", "fwd+bwd": "forward and backward"}
+HOST_KINDS |= {"declined": "declined", "": "served"}
+"""By the first of these words that a call's name has."""
 HEADLINES = (
     "argmax 1x128256 dim1 f32",
     "softmax 4096x50257 bf16",
     "cross_entropy fwd+bwd 8192x50257 bf16",
+    "modulate fwd+bwd 32768x1152 bf16",
     "mlp fwd+bwd m8192 n3072 k1024 bf16",
     "head_loss fwd+bwd m4096 n151936 k1024 bf16",
     "moe fwd+bwd t8192 e128 top8 h2048 i768",
+    "sample 16x128256 f32 top_k 0 top_p 0.9",
 )
 
 
@@ -59,110 +67,108 @@ def peer_name(name: str) -> str:
     return PEER_NAMES.get(name, name)
 
 
-def card_name(card: str) -> str:
-    return card.split()[1]
-
-
-def target_of(row: Row) -> float:
-    """With only eager timed, the stricter of that run's and the one recorded with the case."""
-    recorded = row["recorded_target"] if len(row["peers"]) == 1 else None
-    return min(row["target"], recorded or row["target"])
-
-
-def _judged(ours: float, target: float) -> list[str]:
-    return [f"{ours:.1f}", f"{target:.1f}" if ours <= target else f"**{target:.1f}, missed**"]
+def _best(row: Row) -> float:
+    return float(row["peers"][best_peer(row)])
 
 
 def _best_peer(row: Row) -> list[str]:
-    name = best_peer(row)
-    return [f"{row['peers'][name]:.1f}", peer_name(name)]
+    return [f"{_best(row):.1f}", peer_name(best_peer(row))]
 
 
-def _kernels(title: str, rows: Iterable[Row]) -> str:
-    lines = [
-        [
-            row["case"],
-            *_judged(row["ours"], target_of(row)),
-            f"{row['ours'] / row['floor']:.2f}",
-            f"{row['peers']['eager']:.1f}",
-            *_best_peer(row),
-        ]
-        for row in rows
-    ]
-    return table([title, "ours", "target", "over the floor", "eager", "best peer", ""], lines, 1)
+def _met(rows: Sequence[Row], target: Callable[[Row], float] = target_of) -> str:
+    return f"{sum(row['ours'] <= target(row) for row in rows)} of {len(rows)}"
 
 
-def summary(results: Results) -> str:
-    lines = []
-    for card in results.cards():
-        rows = results.of("cases", card) + results.of("neighbours", card)
-        for kind, members in by_kind(rows).items():
-            met = sum(row["ours"] <= target_of(row) for row in members)
-            kinds = {"all" if len(row["peers"]) > 1 else "eager" for row in members}
-            timed = " or ".join(sorted(kinds))
-            means = f"{over_floor(members):.3f}", f"{peers_over_floor(members):.3f}"
-            lines.append([f"{card_name(card)}, {kind}", f"{met} of {len(members)}", *means, timed])
-    return table(["", "targets met", "ours", "the best peer", "peers timed"], lines, 1)
+def _over_floor(rows: Sequence[Row], time: Callable[[Row], float]) -> str:
+    return f"{statistics.geometric_mean(time(row) / row['floor'] for row in rows):.2f}"
+
+
+def _by_group(rows: Iterable[Row]) -> dict[str, list[Row]]:
+    group = operator.itemgetter("group")
+    return {name: list(own) for name, own in itertools.groupby(sorted(rows, key=group), group)}
 
 
 def cases(results: Results) -> str:
-    def title(row: Row) -> str:
-        return f"{row['group']}, {card_name(row['card'])}"
-
-    groups = itertools.groupby(sorted(results.each("cases"), key=title), key=title)
-    return "\n\n".join(itertools.starmap(_kernels, groups))
+    rows = results.of("cases")
+    listed = [row for row in rows if not row["extra"]]
+    groups: dict[str, list[Row]] = {}
+    for title, is_basic in (("basic ops", True), ("fused functions and layers", False)):
+        members = [row for row in listed if (row["group"] in BASIC_GROUPS) == is_basic]
+        groups |= {f"**{title}**": members} | _by_group(members)
+    groups["**extra cases**"] = [row for row in rows if row["extra"]]
+    times: dict[str, Callable[[Row], float]] = {
+        "ours": lambda row: row["ours"],
+        "best peer": _best,
+        "eager": lambda row: row["peers"]["eager"],
+        "ours, apart": lambda row: row["apart"][0],
+        "best peer, apart": lambda row: row["apart"][1],
+    }
+    lines = [
+        [title, _met(own), sum(not row["served"] for row in own)]
+        + [_over_floor(own, time) for time in times.values()]
+        for title, own in groups.items()
+    ]
+    return table(["", "targets met", "declined", *times], lines)
 
 
 def misses(results: Results) -> str:
-    """Those that the table of cases does not show."""
-    parts = "neighbours", "row-curve", "matmul-curve"
-    rows = [row for part in parts for row in results.each(part) if row["ours"] > target_of(row)]
-    groups = itertools.groupby(rows, key=lambda row: card_name(row["card"]))
-    return "\n\n".join(itertools.starmap(_kernels, groups)) or "None."
-
-
-def weak_spots(results: Results) -> str:
-    causes = {case.name: cause for case, cause in CAUSES}
     lines = [
-        [
-            row["case"],
-            *[f"{time:.1f}" for time in (row["ours"], row["floor"], row["peers"]["eager"])],
-            causes[row["case"]],
-        ]
-        for row in results.of("weak-spots")
+        [row["case"], *[f"{x:.1f}" for x in (row["ours"], target_of(row))], *_best_peer(row)]
+        for row in results.of("cases")
+        if row["ours"] > target_of(row)
     ]
-    return table(["case", "ours", "floor", "eager", "cause"], lines, 1)
+    return table(["µs", "ours", "target", "best peer", ""], lines, 1)
 
 
-def backend(results: Results) -> str:
-    lines = [
-        [row["case"], f"{row['ours']:.1f}", f"{row['peers']['inductor']:.1f}"]
-        for row in results.of("backend")
-    ]
-    return table(["case", "the backend", "`torch.compile`"], lines)
+def other_shapes(results: Results) -> str:
+    groups = {"neighbours": results.of("neighbours"), "points of the plots": results.of("curves")}
+    lines = []
+    for title, rows in (groups | _by_group(results.of("random") + results.of("backend"))).items():
+        served = [row for row in rows if row["served"]]
+        slower = [row for row in served if row["ours"] > 1.03 * _best(row) + 0.3]
+        mean = statistics.geometric_mean(row["ours"] / _best(row) for row in rows)
+        worst = max(served, key=lambda row: row["ours"] / _best(row))
+        named = f"{worst['case']}: {worst['ours']:.1f} µs for {_best(worst):.1f}"
+        lines.append([title, f"{mean:.2f}", f"{len(served)} of {len(rows)}", len(slower), named])
+    head = ["", "over the best peer", "served", "slower", "the worst of those served"]
+    return table(head, lines, 1)
 
 
 def host(results: Results) -> str:
-    lines = [
-        [r["case"], *_judged(r["ours"], r["target"]), f"{r['eager']:.1f}" if "eager" in r else ""]
-        for r in results.each("host")
-    ]
-    return table(["call", "ours", "target", "eager"], lines)
+    def kind(row: Row) -> str:
+        return next(name for word, name in HOST_KINDS.items() if word in row["case"])
+
+    def span(rows: Sequence[Row], key: str) -> str:
+        figures = [row[key] for row in rows if key in row]
+        return f"{min(figures):.1f} to {max(figures):.1f}" if figures else ""
+
+    lines = []
+    for name in reversed(HOST_KINDS.values()):
+        rows = [row for row in results.of("host") if kind(row) == name]
+        missed = [
+            f"{row['case'].rpartition(': ')[2]}: {row['ours']:.1f} for {row['target']:.1f}"
+            for row in rows
+            if row["ours"] > row["target"]
+        ]
+        met = _met(rows, operator.itemgetter("target"))
+        lines.append([name, span(rows, "ours"), span(rows, "eager"), met, "; ".join(missed)])
+    return table(["µs", "ours", "eager", "targets met", "missed"], lines, 1)
 
 
 def first_call(results: Results) -> str:
+    rows = {(row["contender"], row["cache"]): row for row in results.of("first-call")}
+    columns = [("warm", "import"), *itertools.product(("cold", "warm"), ("first", "second"))]
     lines = [
-        [
-            f"{peer_name(row['contender'])}, {row['cache']} cache",
-            *[f"{1e3 * row[step]:.1f}" for step in ("import", "first", "second")],
-        ]
-        for row in results.of("first-call")
+        [peer_name(name), *[f"{1e3 * rows[name, cache][step]:.1f}" for cache, step in columns]]
+        for name, state in rows
+        if state == "warm"
     ]
-    return table(["ms", "import", "first call", "another shape"], lines)
+    head = [f"{step}, {cache}" for cache in ("cold", "warm") for step in ("first", "another shape")]
+    return table(["ms", "import", *head], lines)
 
 
 def models(results: Results) -> str:
-    rows = results.each("models")
+    rows = results.of("models")
     timed = {(row["workload"], row["contender"]): row for row in rows if "ms" in row}
 
     def cell(workload: str, way: str) -> str:
@@ -184,33 +190,36 @@ def models(results: Results) -> str:
 
 
 def training(results: Results) -> str:
-    lines = [
-        [WAYS[row["contender"]], f"{row['result']:.2f}", f"{row['distance']:.5f}"]
-        for row in results.of("models")
-        if "distance" in row
-    ]
-    return table(["in bf16", "last loss", "mean distance from the f32 curve"], lines)
+    rows = {row["contender"]: row for row in results.of("models") if "distance" in row}
+    return "Its mean distance from the f32 loss is {:.4f} with `patch`, and {:.4f} without.".format(
+        *[rows[way]["distance"] for way in ("patch", "eager")]
+    )
 
 
 def headlines(results: Results) -> str:
-    rows = {row["case"]: row for row in results.each("cases")}
+    rows = {row["case"]: row for row in results.of("cases") if row["served"]}
     lines = [
-        [
-            row["case"],
-            f"{row['ours']:.1f}",
-            f"{row['peers']['eager']:.1f}",
-            *_best_peer(row),
-            card_name(row["card"]),
-        ]
+        [row["case"], f"{row['auto']:.1f}", f"{row['peers']['eager']:.1f}", *_best_peer(row)]
         for row in map(rows.__getitem__, HEADLINES)
     ]
-    return table(["GPU µs", "ours", "eager", "best peer timed", "", "card"], lines, 2)
+    return table(["GPU µs", "ours", "eager", "best peer", ""], lines, 1)
+
+
+def steps(results: Results) -> str:
+    times = {(row["workload"], row["contender"]): row.get("ms") for row in results.of("models")}
+    ways = "patch+enable", "compile", "eager"
+    lines = [
+        [name.removesuffix(" step"), *[f"{times[workload, way]:.1f}" for way in ways]]
+        for workload, name in WORKLOAD_NAMES.items()
+        if workload.endswith("step") and all(times.get((workload, way)) for way in ways)
+    ]
+    return table(["ms for a training step", *[WAYS[way] for way in ways]], lines)
 
 
 TABLES: dict[str, Callable[[Results], str]] = {
     function.__name__: function
     for function in (
-        *(summary, cases, misses, weak_spots, backend),
-        *(host, first_call, models, training, headlines),
+        *(cases, misses, other_shapes, host, first_call),
+        *(models, training, headlines, steps),
     )
 }

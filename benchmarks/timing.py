@@ -1,5 +1,6 @@
 """GPU time per call: CUDA graphs over rotating inputs, the contenders taking turns."""
 
+import contextlib
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -16,13 +17,17 @@ MAX_SETS = 400
 """So inputs of under 125 KB do stay in the L2, for every contender alike."""
 MIN_CALLS = 6
 REPLAYS = 7
-PAUSE = 0.1
-"""Seconds between the turns of products: back to back, large ones lose 15% to the power limit."""
+PAUSE, MAX_PAUSE = 10, 0.1
+"""Back to back, large products lose 15% to the power limit. So a turn is followed by a pause of so
+many times its length, and of at most so many seconds."""
 PROBE_BYTES = 2**29
 PATIENCE = 2
 """Seconds to wait for a quiet card."""
 
 Inputs = tuple[torch.Tensor, ...]
+
+turn: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
+"""Holds the GPU, where several processes share it."""
 
 
 def size_of(tensors: Any) -> int:
@@ -50,7 +55,8 @@ def capture(
     graph, arena = torch.cuda.CUDAGraph(), arena or Arena()
     torch.cuda.synchronize()
     with torch.cuda.stream(arena.stream):
-        function(*sets[0])
+        for inputs in sets:  # A peer may prepare its weights here.
+            function(*inputs)
         graph.capture_begin(arena.pool)
         outputs = [function(*sets[i % len(sets)]) for i in range(calls)]
         graph.capture_end()
@@ -82,12 +88,13 @@ def await_quiet(copy_us: float) -> None:
 
 
 def race(
-    replays: Mapping[str, Callable[[], float]], pause: float = 0, turns: int | None = None
+    replays: Mapping[str, Callable[[], float]], pauses: bool = False, turns: int | None = None
 ) -> dict[str, float]:
-    """Each contender's median. A pause keeps the power limit from slowing large products."""
+    """Each contender's median."""
     samples: dict[str, list[float]] = {name: [] for name in replays}
     for _ in range(turns or REPLAYS):
         for name, replay in replays.items():
-            time.sleep(pause)
+            start = time.monotonic()
             samples[name].append(replay())
+            time.sleep(pauses * min(PAUSE * (time.monotonic() - start), MAX_PAUSE))
     return {name: statistics.median(times) for name, times in samples.items()}

@@ -59,6 +59,21 @@ def rearrange(shape: Shape, dtype: torch.dtype, target: float | None = None) -> 
     )
 
 
+def masked_copy(shape: Shape, dtype: torch.dtype) -> Case:
+    def inputs(device: str) -> tuple[Tensor, ...]:
+        destination, source = (torch.randn(shape, dtype=dtype, device=device) for _ in range(2))
+        return destination, source, torch.rand(shape, device=device) < 0.5
+
+    return Case(
+        "copies",
+        f"copy_ {label(shape, dtype)} random mask",
+        inputs,
+        lambda destination, source, mask: tileops.copy_(destination, source, mask=mask),
+        lambda destination, source, mask: torch.where(mask, source, destination),
+        recipe=Recipe(masked_copy, shape, dtype),
+    )
+
+
 CASES = [
     clone(FLAT, bfloat16, 93.7),
     cast("bf16", FLAT, float32, 136.9),
@@ -68,4 +83,5 @@ CASES = [
     rearrange((8192, 8192), bfloat16, 97.9),
     rearrange((8191, 8193), float32, 200.2),
     rearrange((8, 4096, 32, 128), bfloat16, 189.3),
+    masked_copy((2**25,), bfloat16),
 ]

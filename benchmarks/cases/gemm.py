@@ -1,6 +1,5 @@
 import dataclasses
 import functools
-import importlib
 
 import torch
 from torch import Tensor
@@ -8,14 +7,10 @@ from torch.nn import functional
 
 import torch_tileops as tileops
 
-from ..case import SHORT_NAMES, Case, Function, Recipe, Shape
+from .. import quack_products
+from ..case import SHORT_NAMES, Case, Recipe, Shape
 
 DTYPES = torch.float16, torch.bfloat16
-
-
-def _quack() -> Function:
-    gemm = importlib.import_module("quack.gemm_interface").gemm
-    return lambda a, w: gemm(a, w.t(), tuned=False)
 
 
 def _draw(
@@ -36,7 +31,7 @@ def linear(sizes: Shape, target: float | None = None, dtype: torch.dtype = torch
         functional.linear,
         target,
         flops=2 * m * n * k,
-        peers={"quack": _quack},
+        peers={"quack": quack_products.linear},
         recipe=Recipe(lambda sizes, dtype: linear(sizes, None, dtype), sizes, dtype, DTYPES),
     )
 
@@ -65,5 +60,6 @@ CASES = [
     linear((8192, 50257, 768), 1111),
     linear((4095, 4097, 4093), 244.9),
     linear((64, 64, 262144), 34.4),
+    linear((128, 4096, 4093)),
     linear_with_backward((8192, 50257, 768)),
 ]

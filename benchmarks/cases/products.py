@@ -1,6 +1,7 @@
 """Products of middling sizes in each layout, products with an epilogue, and heads."""
 
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, bfloat16
@@ -8,6 +9,7 @@ from torch.nn import functional as F
 
 import torch_tileops as tileops
 
+from .. import quack_products
 from ..case import SHORT_NAMES, Case, Function, Margins, Recipe, Shape
 
 HALVES = torch.float16, bfloat16
@@ -38,6 +40,7 @@ def mm(
         torch.mm,
         target,
         flops=2 * m * n * k,
+        peers={"quack": quack_products.mm},
         recipe=Recipe(lambda sizes, dtype: mm(layouts, sizes, None, dtype), sizes, dtype, HALVES),
         margins=Margins(1.03, 1.5, 2.5),
     )
@@ -84,6 +87,13 @@ def _cublaslt(x: Tensor, w: Tensor, bias: Tensor) -> Tensor:
     return torch._addmm_activation(bias, x, w.T, use_gelu=True)
 
 
+PEERS: dict[Function, Any] = {
+    gelu: {"cublaslt": lambda: _cublaslt, "quack": quack_products.gelu},
+    swiglu: {"quack": quack_products.swiglu},
+    residual: {"quack": quack_products.linear},
+}
+
+
 def fused(
     function: Function, sizes: Shape, target: float | None = None, dtype: torch.dtype = bfloat16
 ) -> Case:
@@ -108,7 +118,7 @@ def fused(
         function,
         target,
         flops=products * 2 * m * n * k,
-        peers={"cublaslt": lambda: _cublaslt} if function is gelu else {},
+        peers=PEERS.get(function, {}),
         recipe=Recipe(
             lambda sizes, dtype: fused(function, sizes, None, dtype), sizes, dtype, HALVES
         ),

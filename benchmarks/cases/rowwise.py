@@ -11,7 +11,7 @@ import torch_tileops as tileops
 
 from ..case import SHORT_NAMES, Case, Function, Recipe
 
-EPS = 1e-6
+EPS, SOFTCAP = 1e-6, 30.0
 LIGER = "liger_kernel.transformers.functional"
 
 Peers = Mapping[str, Callable[[], Function]]
@@ -86,6 +86,12 @@ OPS: dict[str, tuple[Function, Function, Peers, str]] = {
         tileops.cross_entropy,
         F.cross_entropy,
         {"quack": peer("quack", "cross_entropy"), "liger": peer(LIGER, "liger_cross_entropy")},
+        "t",
+    ),
+    "capped cross_entropy": (
+        partial(tileops.cross_entropy, softcap=SOFTCAP),
+        lambda x, target: F.cross_entropy(torch.tanh(x / SOFTCAP) * SOFTCAP, target),
+        {},
         "t",
     ),
     **{
@@ -180,6 +186,8 @@ CASES = [
     row_op("layer_norm", (65536, 768), 72.1),
     row_op("cross_entropy", (4096, 128256), 344.5),
     row_op("cross_entropy", (4096, 50257), 154.5),
+    row_op("capped cross_entropy", (4096, 50257)),
+    row_op("layer_norm", (65536, 769)),
     row_op("add_rms_norm", (16384, 4096)),
     row_op("quantize_rowwise fp8", (16384, 4096)),
     row_op("quantize_rowwise int8", (16384, 4096)),

@@ -49,7 +49,9 @@ def optimizer(shape: Shape, dtype: torch.dtype, target: float | None = None) -> 
         return [*params, *means]
 
     recipe = Recipe(optimizer, shape, dtype)
-    return _case(f"AdamW {name}", inputs, step, target, 7 * size, recipe=recipe)
+    return _case(
+        f"AdamW {name}", inputs, step, target, 7 * size, is_compilable=False, recipe=recipe
+    )
 
 
 def clipping(shape: Shape, dtype: torch.dtype, target: float | None = None) -> Case:
@@ -65,7 +67,15 @@ def clipping(shape: Shape, dtype: torch.dtype, target: float | None = None) -> C
         return [torch.nn.utils.clip_grad_norm_(params, 1000.0), *grads]
 
     recipe = Recipe(clipping, shape, dtype)
-    return _case(f"clip_grad_norm_ {name}", inputs, clip, target, 3 * size, recipe=recipe)
+    return _case(
+        f"clip_grad_norm_ {name}",
+        inputs,
+        clip,
+        target,
+        3 * size,
+        is_compilable=False,
+        recipe=recipe,
+    )
 
 
 def binary(

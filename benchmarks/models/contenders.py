@@ -68,6 +68,6 @@ CONTENDERS: dict[str, Callable[[Any], Context]] = {
     "backend": _backend,
     "patch+compile": _patch_and_compile,
 }
-COMPILED = {"compile", "patch+compile", "backend"}
-ALONE = {"enable", "patch+enable", *COMPILED}
+COMPILED = "compile", "patch+compile", "backend"
+ALONE = "enable", "patch+enable", *COMPILED
 """These leave traces in a process, so each gets its own. The others share one, and take turns."""

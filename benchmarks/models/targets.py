@@ -33,6 +33,7 @@ TARGETS = [
     *(Target(name, "patch+enable", "ms", share, "eager") for name, share in _STEPS.items()),
     Target("unet-step", "enable", "ms", 0.64, "eager"),
     *(Target(name, "patch+compile", "ms", 1.02, "compile") for name in _STEPS),
+    *(Target(name, "patch+compile", "ms", 1.02, "patch") for name in (*_STEPS, *_TRAINING)),
     *(Target(name, "patch", "ms", 0.87, "compile") for name in ("llama", "qwen3")),
     *(Target(name, "patch", "ms", 0.96, "liger") for name in ("llama", "qwen3")),
     *(Target(name, "patch", "gib", 1.10, "liger") for name in ("llama", "qwen3")),
@@ -74,10 +75,6 @@ def verdicts(rows: list[Row]) -> Iterator[Verdict]:
             yield Verdict(target, *[row[target.figure] for row in pair])
 
 
-def show(rows: list[Row]) -> str:
-    """The last row, and the targets that can be judged now that it has come."""
-    row, known = rows[-1], set(verdicts(rows[:-1]))
+def show(row: Row) -> str:
     figures = [form.format(row[key]) for key, form in FORMATS.items() if key in row]
-    lines = [f"{row['workload']:<14}{row['contender']:<15}{', '.join(figures)}"]
-    lines += [f"{'ok' if v.is_met else 'MISS':>18} {v}" for v in verdicts(rows) if v not in known]
-    return "\n".join(lines)
+    return f"{row['workload']:<14}{row['contender']:<15}{', '.join(figures)}"

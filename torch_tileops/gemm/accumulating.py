@@ -111,7 +111,7 @@ def _scaling(dtype: torch.dtype) -> Expression:
 
 
 def _scale_through_a_copy(label: str, total: Tensor, factor: Tensor) -> None:
-    total.copy_(*elementwise.run(label, _scaling(total.dtype), [total, factor]))
+    total.copy_(elementwise.run(label, _scaling(total.dtype), [total, factor])[0])
 
 
 _scale_in_place = define(

@@ -1,6 +1,6 @@
 """Estimates of GPU time, in microseconds. The constants are an H100's.
 
-`python -m benchmarks.refit` fits `RATES` again, and `benchmarks.sweep_matmul` checks the decisions.
+`python -m benchmarks refit` fits `RATES` again, and the part `random` checks the decisions.
 """
 
 import functools

@@ -1,4 +1,4 @@
-"""How many threads and CTAs each route gets. `benchmarks/sweep.py` checks these thresholds."""
+"""How many threads and CTAs each route gets. `python -m benchmarks random` checks this."""
 
 from typing import NamedTuple
 
