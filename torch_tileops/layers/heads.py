@@ -305,5 +305,5 @@ def _project_back(dx: Tensor, dlogits: Tensor, weight: Tensor) -> None:
         a, b = dlogits[:, part], weight[part]
         if a.dtype == dx.dtype or a.is_cpu:
             dx.addmm_(a.to(dx.dtype), b.to(dx.dtype), beta=i)
-        else:
+        elif not a.is_meta:  # There is nothing to write, and PyTorch 2.11 would raise.
             torch.addmm(dx, a, b, out_dtype=dx.dtype, beta=i, out=dx)
