@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from support import run_python
 from torch_tileops.cli.precompile import FAMILIES, kernels_of
 from torch_tileops.runtime import kernels, sources
 from torch_tileops.runtime.geometry import TYPICAL_GPUS
@@ -35,6 +36,15 @@ def test_a_kernel_does_not_depend_on_another_familys():
     names = {str(path.relative_to(sources.ROOT)) for path in files}
     assert {"gemm/epilogue_wgmma.py", "primitives/pipeline.py", "runtime/compiler.py"} <= names
     assert [name for name in names if "/kernel_" in name] == ["gemm/kernel_wgmma.py"]
+
+
+def test_an_edit_to_a_users_own_kernel_is_noticed(tmp_path):
+    code = "from torch_tileops.runtime import sources; print(sources.of_modules('own_kernel'))"
+    keys = []
+    for text in ("THREADS = 128", "THREADS = 256", "THREADS = 128"):
+        (tmp_path / "own_kernel.py").write_text(text)
+        keys.append(run_python(f"import sys; sys.path.append('{tmp_path}'); {code}"))
+    assert keys[0] == keys[2] != keys[1]
 
 
 def test_a_long_wait_for_the_compiler_is_explained_once(tmp_path, monkeypatch, capsys):

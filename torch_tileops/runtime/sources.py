@@ -1,6 +1,7 @@
 """Fingerprints of the package's source files, which tell a stale cache entry from a current one."""
 
 import functools
+import importlib
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -10,6 +11,7 @@ from . import store
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT.name
+COMPILER = f"{__package__}.compiler"
 IMPORT = re.compile(rb"^ *from (\.+)([\w.]*) import (\([^)]*\)|.*)", re.MULTILINE)
 
 
@@ -26,8 +28,7 @@ def of_modules(*names: str) -> str:
 
 def files_behind(names: Iterable[str]) -> set[Path]:
     """They are read and not imported, so that a warm cache needs no CuTeDSL."""
-    stems = [ROOT.joinpath(*name.split(".")[1:]) for name in (*names, f"{__package__}.compiler")]
-    found, new = set[Path](), set(_files(stems))
+    found, new = set[Path](), {x for name in (*names, COMPILER) for x in _files_of(name)}
     while new:
         found |= new
         new = {each for path in new for each in _imported_by(path)} - found
@@ -45,6 +46,19 @@ def modules_in(value: Any) -> set[str]:
 def kernel_modules() -> list[str]:
     paths = [path.relative_to(ROOT.parent).with_suffix("") for path in ROOT.rglob("kernel*.py")]
     return [".".join(path.parts) for path in paths]
+
+
+def _files_of(module: str) -> Iterator[Path]:
+    """A user's module counts with all of the package, of which it may import any part."""
+    first, *inner = module.split(".")
+    if first == PACKAGE:
+        yield from _files([ROOT.joinpath(*inner)])
+    else:
+        yield from ROOT.rglob("*.py")
+        if own := getattr(
+            importlib.import_module(module), "__file__", None
+        ):  # A notebook has none.
+            yield Path(own).resolve()
 
 
 @functools.cache
