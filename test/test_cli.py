@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from support import KERNEL_DEVICE, output_of
+from support import KERNEL_DEVICE, output_of, run_python, start_python
 from torch_tileops.cli import demo
 from torch_tileops.cli.main import main
 from torch_tileops.cli.precompile import FAMILIES, kernels_of
-from torch_tileops.runtime import kernels
+from torch_tileops.runtime import build, kernels, store
 from torch_tileops.runtime.geometry import TYPICAL_GPUS
 
 
@@ -65,6 +65,9 @@ def test_clearing_the_cache_leaves_other_files(tmp_path, monkeypatch, capsys):
         (["--arch", "sm_90", "--dtype", "real"], "'real'"),
         (["--arch", "sm_90", "--family", "gemm", "--dtype", "int32"], "no samples"),
         (["--arch", "sm_90", "--family", "gemm", "--jobs", "0"], "greater than 0"),
+        (["--arch", "sm_90", "--script"], "got nothing"),
+        (["--arch", "sm_90", "--script", "absent.py"], "'absent.py'"),
+        (["--arch", "sm_90", "--dtype", "f16", "--script", __file__], "neither --family"),
     ],
 )
 def test_precompile_names_a_bad_argument(arguments, message, capsys):
@@ -101,3 +104,95 @@ def test_every_kernel_file_compiles_for_every_architecture(family, arch):
     assert specs
     for spec in {spec.module: spec for spec in specs}.values():
         assert f".target sm_{arch}" in kernels.binary(spec, arch, spec.name).ptx
+
+
+WORKLOAD = """
+import sys
+import torch
+import torch_tileops as tileops
+
+device, width = sys.argv[1], int(sys.argv[2])
+x = torch.randn(64, width, dtype=torch.bfloat16, device=device, requires_grad=True)
+model = torch.nn.Sequential(torch.nn.LayerNorm(width)).to(x)
+tileops.patch(model)
+entropy = tileops.fuse(lambda x: -(x.softmax(-1) * x.log_softmax(-1)).sum(-1))
+with tileops.enable():
+    for _ in range(2):
+        y = entropy(model(x))
+        y.backward(torch.ones_like(y))
+    x.detach().amax(0), x.detach().softmax(1)
+with tileops.mode("force"):
+    tileops.exp(x.detach())
+"""
+FROM_THE_CACHE = """
+    import runpy, sys
+    import torch_tileops as tileops
+    from torch_tileops.runtime import geometry, kernels
+    sys.modules["cutlass"], sys.argv[1:] = None, ["{device}", "1000"]
+    runpy.run_path("{script}")
+    print(*sorted(name for name, counts in tileops.stats().ops.items() if counts.launches))
+    built = kernels.cached_for(geometry.installed_gpu(0).arch)
+    assert len(built) == len(kernels._loaded), (built, [spec.name for spec, _ in kernels._loaded])
+"""
+SERVED = "amax exp fuse_lambda layer_norm softmax"
+
+
+def precompile_script(script, *arguments, options=("--arch", "sm_90"), **env):
+    """In a process of its own, since a dry run has no end."""
+    command = ["precompile", *options, "--jobs", "2", "--script", str(script), *arguments]
+    process = start_python(f"from torch_tileops.cli.main import main; exit(main({command}))", **env)
+    return process.communicate(timeout=600)[0], process.returncode
+
+
+@pytest.fixture
+def script(tmp_path, monkeypatch):
+    """A place for one, and a cache that holds only the launcher."""
+    library = build.launcher_library()
+    monkeypatch.setenv("TILEOPS_CACHE_DIR", str(tmp_path / "cache"))
+    store.write(library.name, store.read(library))
+    return tmp_path / "script.py"
+
+
+def test_a_script_is_precompiled_exactly_without_a_gpu(script, recorded):
+    script.write_text(WORKLOAD)
+    output, status = precompile_script(script, "cpu", "1000", CUDA_VISIBLE_DEVICES="")
+    assert status == 0 and "There is no GPU" in output, output
+    served = output_of(recorded(FROM_THE_CACHE.format(device="cpu", script=script)))
+    assert set(SERVED.split()) <= set(served.split())
+
+
+@pytest.mark.cuda
+def test_a_script_is_precompiled_exactly_on_a_gpu(script):
+    script.write_text(WORKLOAD)
+    output, status = precompile_script(script, "cuda", "1000", options=())
+    assert status == 0 and "There is no GPU" not in output, output
+    served = run_python(FROM_THE_CACHE.format(device="cuda", script=script))
+    assert set(SERVED.split()) <= set(served.split())
+
+
+def test_a_script_gets_true_values_and_is_built_for_each_architecture(script):
+    script.write_text(
+        "import sys, torch, torch_tileops as tileops\n"
+        "assert __name__ == '__main__' and sys.argv[1:] == ['--jobs', 'its own']\n"
+        "assert tileops.sum(torch.ones(4, 64), 1).tolist() == [64] * 4\n"
+        "assert tileops.stats().compiles == 0\n"
+        "sys.exit(0)\n"
+    )
+    options = {"options": ("--arch", "sm_80", "sm_90"), "CUDA_VISIBLE_DEVICES": ""}
+    output, status = precompile_script(script, "--jobs", "its own", **options)
+    assert status == 0, output
+    assert len(kernels.cached_for(80)) == len(kernels.cached_for(90)) == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "messages"),
+    [
+        ("raise OSError('no data')", ["Traceback", "OSError: no data", "script.py failed"]),
+        ("exit('no data')", ["no data", "script.py failed"]),
+        ("import torch; torch.ones(4, 64).sum(1)", ["script.py needs no kernel"]),
+    ],
+)
+def test_precompile_says_why_a_script_gave_no_kernels(script, code, messages):
+    script.write_text(code)
+    output, status = precompile_script(script, CUDA_VISIBLE_DEVICES="")
+    assert status == 2 and all(message in output for message in messages), output

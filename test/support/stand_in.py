@@ -45,6 +45,5 @@ def connect(library, arch=90):
     gpu = geometry.TYPICAL_GPUS[max(arch, 80)]._replace(arch=arch)
     geometry.installed_gpu = lambda index: gpu
     launcher.load(library, "CPU")
-    for op in registry.OPS.values():
-        registry.bind(op)
+    registry.bind_all()
     return Driver(library)

@@ -38,7 +38,7 @@ def _examine(arch: str | None) -> Iterator[Finding]:
         gpus = [geometry.typical_gpu(arch)]
         yield Finding("GPU", f"not looked for; checking for {arch}")
     else:
-        gpus = [geometry.installed_gpu(index) for index in range(torch.cuda.device_count())]
+        gpus = geometry.installed_gpus()
         yield from _gpus(gpus)
     yield _dsl(gpus)
     compiler = build.compiler_command()[0]

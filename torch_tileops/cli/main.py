@@ -29,6 +29,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
     several("--family", dest="families", choices=precompile.FAMILIES, help="by default, all")
     several("--dtype", dest="dtypes", metavar="DTYPE", help="such as bfloat16; by default, all")
     build.add_argument("--jobs", type=int, help="processes; by default, one for each core")
+    build.add_argument(
+        "--script",
+        dest="command",
+        nargs=argparse.REMAINDER,
+        help="a Python file and its arguments: run it once, and build only the kernels it needs",
+    )
 
     command("cache", cache.__doc__, cache.run).add_argument(
         "--clear", action="store_true", help="delete every kernel and launcher in it"

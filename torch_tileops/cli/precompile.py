@@ -1,6 +1,7 @@
 """Build the launcher and the kernels into the cache. This needs no GPU."""
 
 import importlib
+import math
 import multiprocessing
 import os
 import sys
@@ -17,32 +18,48 @@ from ..runtime import build, dispatch, geometry, kernels, modes, store
 from ..runtime.explanation import every_op, first_op
 from ..runtime.op import Op
 from ..runtime.plan import KernelSpec, Plan
-from . import cache
+from . import cache, script
 
 FAMILIES = ("copies", "elementwise", "gemm", "lists", "reductions", "rowwise", "selection")
 SECONDS_PER_KERNEL = 0.8
+"""About what one core takes to compile one."""
 SHORT_NAMES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
 
 
 def run(
-    archs: list[str] | None, families: list[str] | None, dtypes: list[str] | None, jobs: int | None
+    archs: list[str] | None,
+    families: list[str] | None,
+    dtypes: list[str] | None,
+    jobs: int | None,
+    command: list[str] | None,
 ) -> int:
-    gpus = [geometry.typical_gpu(arch) for arch in archs] if archs else _installed_gpus()
+    workers = len(os.sched_getaffinity(0)) if jobs is None else jobs
+    if workers < 1:
+        raise ValueError(f"--jobs must be greater than 0, but got {jobs}")
+    if not archs and not torch.cuda.device_count():
+        raise ValueError("there is no GPU here, so name one with --arch")
+    if command is not None and (families or dtypes):
+        raise ValueError("--script chooses the kernels, so it takes neither --family nor --dtype")
+    store.check_writable()
+
+    gpus = [geometry.typical_gpu(arch) for arch in archs or ()]
+    if command is not None:
+        return _build_all(script.kernels_for(command, gpus), workers)
     chosen = [_dtype_named(name) for name in dtypes or ()]
     wanted = [
         (spec, gpu.arch)
-        for gpu in dict.fromkeys(gpus)
+        for gpu in dict.fromkeys(gpus or geometry.installed_gpus())
         for family in dict.fromkeys(families or FAMILIES)
         for spec in kernels_of(family, gpu, chosen)
     ]
     if not wanted:
         raise ValueError("these families have no samples in these dtypes; they compile on use")
-    store.check_writable()
+    return _build_all(list(dict.fromkeys(wanted)), workers)
 
-    workers = len(os.sched_getaffinity(0)) if jobs is None else jobs
-    wanted = list(dict.fromkeys(wanted))
-    minutes = len(wanted) * SECONDS_PER_KERNEL / max(workers, 1) / 60
-    print(f"{len(wanted)} kernels: up to about {minutes:.0f} minutes in {workers} processes")
+
+def _build_all(wanted: list[tuple[KernelSpec, int]], workers: int) -> int:
+    minutes = math.ceil(len(wanted) * SECONDS_PER_KERNEL / workers / 60)
+    print(f"{len(wanted)} kernels: up to about {minutes} min in {workers} processes")
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
         tasks = {pool.submit(_build, None, 0): "the launcher"}
         tasks |= {pool.submit(_build, *each): each[0].name for each in wanted}
@@ -103,12 +120,6 @@ def _build(spec: KernelSpec | None, arch: int) -> str | None:
     except Exception as error:  # The compiler raises many kinds, and not all can be pickled.
         return f"{type(error).__name__}: {error}"
     return None
-
-
-def _installed_gpus() -> list[geometry.Gpu]:
-    if not torch.cuda.is_available():
-        raise ValueError("there is no GPU here, so name one with --arch")
-    return [geometry.installed_gpu(index) for index in range(torch.cuda.device_count())]
 
 
 def _dtype_named(name: str) -> torch.dtype:

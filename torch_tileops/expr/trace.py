@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ..runtime import compat
+from ..runtime import compat, dry_run
 from ..runtime.kernels import collector_paused
 from ..runtime.operands import HALVES, autocasts
 from ..runtime.registry import OPS
@@ -257,7 +257,8 @@ def apart(work: Callable[[], Result], autocast: torch.dtype | None = None) -> Re
         torch.set_grad_enabled(has_gradients)
         torch.set_autocast_enabled("cuda", autocast is not None)
         torch.set_autocast_dtype("cuda", autocast or torch.float16)
-        return work()
+        with dry_run.unseen():
+            return work()
 
     thread = _Apart(prepared)
     with collector_paused():  # A finalizer would look like a part of the function.

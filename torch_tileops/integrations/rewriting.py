@@ -12,7 +12,8 @@ from torch.nn import functional as F
 from .. import functions
 from ..gemm.params import VECTOR
 from ..primitives.hardware import VECTOR_BYTES
-from ..runtime import dispatch, geometry, launcher
+from ..runtime import dispatch, geometry
+from ..runtime.dispatch import gpu_of
 from ..runtime.explanation import first_op
 from ..runtime.plan import Plan
 from . import graphs, regions
@@ -150,11 +151,6 @@ def _plan(call: Call, dtypes: dict[Node, torch.dtype]) -> tuple[Plan, list[torch
         return None
     plan = reached and dispatch.plan_call(*reached, gpu)
     return (plan, geometry.tensors_in(reached[1])) if reached and isinstance(plan, Plan) else None
-
-
-def gpu_of(device: torch.device) -> geometry.Gpu | None:
-    is_served = device.type.upper() == launcher.backend
-    return geometry.installed_gpu(device.index or 0) if is_served else None
 
 
 def _is_odd_sized(plan: Plan, tensors: list[torch.Tensor]) -> bool:

@@ -102,7 +102,9 @@ def _apply() -> None:
     """Kernels stay registered once they are, because removing one is not thread-safe either."""
     if not launcher.backend:
         return
-    if new := chosen() - _installed - _taken:
+    wanted = chosen() - _installed - _taken
+    # A dry run may be on the CPU, for which some of them do not exist.
+    if new := {name for name in wanted if compat.has_kernel(f"aten::{name}", launcher.backend)}:
         from .overrides import OVERRIDES
 
         for name in new:
@@ -122,7 +124,7 @@ def _apply() -> None:
 
 def _has_atens_own_kernel(overload: str) -> bool:
     """Another library's could be withdrawn at any time, and leave ours nothing to decline to."""
-    kernels = compat.kernels_of(f"aten::{overload}")
+    kernels = compat.registrations_of(f"aten::{overload}")
     return not re.search(rf"^{launcher.backend}: registered at (?!\S*/Register)", kernels, re.M)
 
 

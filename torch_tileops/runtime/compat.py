@@ -107,7 +107,11 @@ def namespace_of(function: Any) -> str | None:
     return function.namespace if isinstance(function, torch._ops.OpOverload) else None
 
 
-def kernels_of(overload_name: str) -> str:
+def has_kernel(overload_name: str, key: str) -> bool:
+    return bool(_C._dispatch_has_computed_kernel_for_dispatch_key(overload_name, key))
+
+
+def registrations_of(overload_name: str) -> str:
     """A line for each of an op's kernels, with the place where it was registered."""
     return str(_C._dispatch_dump(overload_name))
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import compat, counters, geometry, kernels, launcher, modes, wire
+from . import compat, counters, dry_run, geometry, kernels, launcher, modes, wire
 from .geometry import Geometry, Gpu, Target
 from .modes import Declined, Mode, log
 from .op import Op
@@ -20,6 +20,17 @@ REFUSED_LATE = (
     "a number is complex or out of range, or the GPU has no room for the scratch or the launch"
 )
 """What the launcher finds out by itself, on a call that has a plan."""
+NO_MODE = -1
+"""The launcher does not remember an answer for this mode, so it asks again on every call."""
+
+
+def gpu_of(device: torch.device) -> Gpu | None:
+    """The GPU for which calls on `device` are planned, or None if no kernel runs there."""
+    if device.type.upper() != launcher.backend:
+        return None
+    if dry_run.current and dry_run.current.gpus:
+        return dry_run.current.gpus[0]
+    return geometry.installed_gpu(device.index or 0)
 
 
 def plan_call(
@@ -48,12 +59,11 @@ def _plan(
             op.takes_cpu_scalars and tensor.is_cpu and tensor.dim() == 0
         ):
             return Decline("the tensors are on different devices")
+    gpu = gpu or gpu_of(device)
     if gpu is None:
-        if device.type.upper() != (launcher.backend or "CUDA"):
-            return Decline(f"the tensors are on {device}, and kernels run on CUDA devices")
-        if not launcher.backend:
+        if device.type == "cuda" and not launcher.backend:
             return Decline(launcher.absence)
-        gpu = geometry.installed_gpu(device.index)
+        return Decline(f"the tensors are on {device}, and kernels run on CUDA devices")
     if gpu.arch < OLDEST_ARCH:
         return Decline(f"the GPU is sm_{gpu.arch}, and kernels need sm_{OLDEST_ARCH} or later")
     target = Target(gpu, mode.name == "force", mode.route if mode.route in op.routes else None)
@@ -70,6 +80,8 @@ def words_for(op: Op, args: Sequence[Any]) -> list[int]:
     """
     mode = modes.current
     answer = _prepare(op, args, mode)
+    if answer is dry_run.NOTED:  # As if forced, so that `fall_back` gets the call, and not ATen.
+        return [NO_MODE, *wire.no_plan(True, counters.in_launcher(op.counted_as(args)))]
     if isinstance(answer, Decline):
         _report(op, args, f"declined: {answer.reason}")
         words = wire.no_plan(mode.name == "force", counters.in_launcher(op.counted_as(args)))
@@ -83,9 +95,12 @@ def fall_back(op: Op, args: Sequence[Any]) -> Any:
     """Run a call in eager, as every call on the CPU is."""
     force = modes.current.name == "force"
     reason = ""
-    if force or log.isEnabledFor(logging.INFO):
+    if force or dry_run.current or log.isEnabledFor(logging.INFO):
         complex_scalar = any(isinstance(arg, complex) for arg in args)
         answer = None if complex_scalar else _prepare(op, args, modes.current)
+        if answer is dry_run.NOTED:
+            with dry_run.unseen(), compat.without_autocast():
+                return op.eager(*args)
         reason = answer.reason if isinstance(answer, Decline) else REFUSED_LATE
         _report(op, args, f"declined: {reason}")
     if force and op.formal_schema.is_mutable:
@@ -109,9 +124,13 @@ def _prepare(
     op: Op, args: Sequence[Any], mode: Mode, gpu: Gpu | None = None
 ) -> tuple[str, list[int]] | Decline:
     """Plan a call and load its kernels. Returns the route and the launcher's words."""
+    if dry_run.is_unseen():
+        return dry_run.NOTED
     args = geometry.plain(list(args))
     tensors = geometry.tensors_in(args)
     device = device_of(tensors)
+    if dry_run.current and (own := gpu_of(device)):
+        return dry_run.current.note(lambda each: _plan(op, args, tensors, device, each, mode), own)
     plan = _plan(op, args, tensors, device, gpu, mode)
     if isinstance(plan, Decline):
         return plan

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from . import compat, dispatch, geometry, kernels, launcher
+from . import compat, dispatch, geometry, kernels
 from .geometry import Gpu
 from .op import Op
 from .plan import Decline, Plan
@@ -138,9 +138,7 @@ def explain_call(
     if reached is None:
         return Explanation(name, [Decline("PyTorch answers this call without a kernel of ours")], 0)
     answers = [dispatch.plan_call(*reached, gpu)]
-    device = dispatch.device_of(geometry.tensors_in(reached[1]))
-    if gpu is None and device.type.upper() == launcher.backend:
-        gpu = geometry.installed_gpu(device.index or 0)
+    gpu = gpu or dispatch.gpu_of(dispatch.device_of(geometry.tensors_in(reached[1])))
     if gpu and is_whole:
         answers += [dispatch.plan_call(*each, gpu) for each in every_op(call, False)[1:]]
     return Explanation(name, answers, gpu.arch if gpu else 0)

@@ -129,6 +129,10 @@ def installed_gpu(index: int) -> Gpu:
     )
 
 
+def installed_gpus() -> list[Gpu]:
+    return [installed_gpu(index) for index in range(torch.cuda.device_count())]
+
+
 def tensors_in(args: Sequence[Any]) -> list[torch.Tensor]:
     found = []
     for arg in args:

@@ -33,14 +33,16 @@ def start() -> None:
         warnings.warn(f"tileops runs every op in eager, because {absence}", stacklevel=2)
 
 
-def load(driver: str, dispatch_key: str) -> None:
+def load(driver: str | None, dispatch_key: str) -> None:
+    """Without a driver, no call may be given a plan. That is enough for a dry run."""
     global backend, cuda_major
     try:
         torch.ops.load_library(str(build.launcher_library()))
     except OSError:  # It is intact, but was built against another C or C++ library.
         torch.ops.load_library(str(build.launcher_library(rebuild=True)))
-    version = ctypes.c_int()
-    ctypes.CDLL(driver).cuDriverGetVersion(ctypes.byref(version))
-    cuda_major = version.value // 1000
-    torch.ops._tileops.open_driver(driver)
+    if driver:
+        version = ctypes.c_int()
+        ctypes.CDLL(driver).cuDriverGetVersion(ctypes.byref(version))
+        cuda_major = version.value // 1000
+        torch.ops._tileops.open_driver(driver)
     backend = dispatch_key

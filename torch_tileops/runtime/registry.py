@@ -63,9 +63,15 @@ def bind(op: Op) -> None:
     if not op.steps:
         torch.ops._tileops.bind(op.overload_name, op.aten, launcher.backend, _offer_planner(op, ""))
     if is_pure:
-        _offer(op, "forward_", scripts.FORWARD_RETURNS, functools.partial(scripts.forward, op))
+        _offer(op, "forward_", scripts.FORWARD_RETURNS, scripts.forward)
     if is_pure or not op.steps:
         torch.ops._tileops.bind_gate(op.overload_name, launcher.backend, is_pure)
+
+
+def bind_all() -> None:
+    """For a launcher that was loaded after the ops were defined."""
+    for op in OPS.values():
+        bind(op)
 
 
 def override(op: Override) -> None:
@@ -79,15 +85,21 @@ def override(op: Override) -> None:
 
 def _offer_planner(op: Op, prefix: str) -> int:
     """Let the launcher call the planner. Returns a bit for each run-time argument."""
-    _offer(op, prefix, "int[]", lambda *args: dispatch.words_for(op, args))
+    _offer(op, prefix, "int[]", _words_for)
     return sum(flag << position for position, flag in enumerate(op.is_run_time))
 
 
+def _words_for(op: Op, *args: Any) -> list[int]:
+    return dispatch.words_for(op, args)
+
+
+@functools.cache  # An op may be bound for a second kind of device.
 def _offer(op: Op, prefix: str, returns: str, function: Callable[..., Any]) -> None:
-    """Let the launcher call a function of the op's arguments."""
+    """Let the launcher call `function(op, *args)`."""
     signature = re.sub(r"\(\w!\)", "", op.schema.rpartition("->")[0])
     _planners.define(f"{prefix}{signature}-> {returns}")
-    _planners.impl(prefix + op.overload_name, op.by_position(function), "CompositeExplicitAutograd")
+    kernel = op.by_position(functools.partial(function, op))
+    _planners.impl(prefix + op.overload_name, kernel, "CompositeExplicitAutograd")
 
 
 def _fake(op: Op, *args: Any) -> Any:
