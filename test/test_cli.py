@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import KERNEL_DEVICE, output_of, run_python, start_python
+from support import KERNEL_DEVICE, output_of, run_python, stand_in, start_python
 from torch_tileops.cli import demo
 from torch_tileops.cli.main import main
 from torch_tileops.cli.precompile import FAMILIES, kernels_of
@@ -182,6 +182,21 @@ def test_a_script_gets_true_values_and_is_built_for_each_architecture(script):
     output, status = precompile_script(script, "--jobs", "its own", **options)
     assert status == 0, output
     assert len(kernels.cached_for(80)) == len(kernels.cached_for(90)) == 1
+
+
+def test_a_script_is_precompiled_where_there_is_a_driver_but_no_gpu(script, tmp_path):
+    script.write_text("import torch, torch_tileops as tileops; tileops.sum(torch.ones(4, 64), 1)")
+    code = f"""
+        import torch
+        torch.version.cuda = None  # Keeps a real driver out.
+        from torch_tileops.cli.main import main
+        from torch_tileops.runtime import launcher, registry
+        launcher.load("{stand_in.build_driver(tmp_path)}", "CUDA")
+        registry.bind_all()
+        exit(main(["precompile", "--arch", "sm_90", "--jobs", "1", "--script", "{script}"]))
+    """
+    run_python(code, CUDA_VISIBLE_DEVICES="")
+    assert len(kernels.cached_for(90)) == 1
 
 
 @pytest.mark.parametrize(
