@@ -124,7 +124,7 @@ def _record(watch: Watch, recording: Recording, keywords: list[str], free: Seque
     if not has_gradients and any(
         x.requires_grad and not x.is_given for x in recording.symbols.values()
     ):
-        refuse("enable_grad")
+        refuse("enable_grad inside a function that is called without gradients")
     return returned
 
 

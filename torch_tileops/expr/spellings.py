@@ -103,7 +103,7 @@ def _to(r: Recording, x: Tensor, *args: Any, copy: bool = False, **options: Any)
             _check_device(r, device_of(r, x))
             _check_device(r, arg)
     if options.keys() - {"non_blocking"}:
-        refuse("to with these arguments")
+        refuse("a call of to() with these arguments")
     return r.apply("cast", x, detail=dtype) if copy else _cast(r, x, dtype)
 
 

@@ -32,7 +32,10 @@ CHOICES: dict[str, set[str]] = collections.defaultdict(set)
 """The overloads behind each name that `enable` takes."""
 
 MIXED = Decline("the operands' dtypes differ, so ATen's own kernel decides what to do")
-NOT_IMAGES = Decline("the tensors are not contiguous, of one dtype and of more than one pixel")
+NOT_IMAGES = Decline(
+    "the tensors must be contiguous and of one dtype, with several values to a channel"
+)
+NO_SUCH_PARAMETER = Decline("a gradient is asked for a weight or a bias that is None")
 
 _elementwise = Deferred("torch_tileops.elementwise", "aten")
 _groups = Deferred("torch_tileops.rowwise.groups", "problem")
@@ -86,7 +89,7 @@ def _truth(
 
 def _copy(target: Target, dst: Any, src: Any, non_blocking: bool) -> Answer:
     if not isinstance(dst, Geometry) or not isinstance(src, Geometry):
-        return Decline("one side is on the CPU")
+        return Decline("the source or the destination is on the CPU")
     if not target.force and (src.dtype, src.strides) == (dst.dtype, dst.strides):
         return Decline("eager is as fast between tensors of one dtype and layout")
     return OPS["_copy_"].planner(target, dst, src, None)
@@ -155,8 +158,10 @@ def _norm_backward(
 ) -> Answer:
     if _differ(dy, x, *affine):
         return MIXED
-    if not wanted[0] or any(w and p is None for w, p in zip(wanted[1:], affine, strict=True)):
-        return Decline("the input needs no gradient, or an absent weight or bias does")
+    if not wanted[0]:
+        return Decline("the input needs no gradient, and the kernels always compute that one")
+    if any(w and p is None for w, p in zip(wanted[1:], affine, strict=True)):
+        return NO_SUCH_PARAMETER
     dtypes = [x.dtype if is_wanted else None for is_wanted in wanted[1:]]
     return norms.plan_backward(target, dy, x, len(shape), mean, rstd, affine[0], 0.0, None, *dtypes)
 
@@ -182,7 +187,7 @@ def _group_norm_backward(target: Target, dy: Geometry, x: Geometry, *args: Any) 
     if not all(images) or _differ(dy, x, weight) or mean.shape[1:] != (groups,):
         return NOT_IMAGES
     if weight is None and any(wanted[1:]):
-        return Decline("an absent weight or bias needs a gradient")
+        return NO_SUCH_PARAMETER
     dtypes = [x.dtype if is_wanted else None for is_wanted in wanted]
     return _groups.backward(target, *images, mean, rstd, weight, *dtypes)
 

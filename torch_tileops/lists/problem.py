@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..reductions.params import Config
-from ..reductions.problem import NORM_TRAITS
+from ..reductions.problem import NORM_TRAITS, unserved
 from ..runtime.dims import Sizes, coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.operands import FLOATS
@@ -59,9 +59,7 @@ def multiply(target: Target, tensors: Tensors, factor: Any) -> Plan | Decline:
     if not _are_alike(tensors):
         return UNLIKE
     if not isinstance(factor, Geometry) or factor.shape or factor.dtype != tensors[0].dtype:
-        return Decline(
-            "the factor is not a tensor of the list's dtype and device, with no dimension"
-        )
+        return Decline("the factor must be a 0-d tensor with the list's dtype and device")
     return plan_map("foreach_mul", target, library.multiply, {"x": tensors}, {}, {"factor": factor})
 
 
@@ -69,8 +67,10 @@ def norm(target: Target, tensors: Tensors, order: Any, dtype: torch.dtype | None
     if not _are_alike(tensors):
         return UNLIKE
     own = tensors[0].dtype
-    if order not in ORDERS or type(order) is bool or dtype not in (None, own, torch.float32):
-        return Decline("the order is not 1, 2 or infinity, or dtype is not the list's or float32")
+    if order not in ORDERS or type(order) is bool:
+        return Decline(f"the order is {order}, and the kernels take 1, 2 or infinity")
+    if dtype not in (None, own, torch.float32):
+        return unserved(dtype, (own, torch.float32), "the result")
     if order == math.inf and any(0 in x.shape for x in tensors):
         return Decline("a norm of this order has no value for an empty tensor")
     config = Config(NORM_TRAITS[order], torch.float32, own, (dtype or own,))

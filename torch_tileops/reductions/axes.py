@@ -9,7 +9,9 @@ from ..runtime.plan import Decline
 from .params import MINOR_AXES, Axis, Outer
 
 SPARE_AXIS = Axis(1, 0, 0)
-TOO_MANY_AXES = Decline("too many of its dimensions are out of order; pass a contiguous tensor")
+TOO_MANY_AXES = Decline(
+    "the input has too many dimensions that are not adjacent in memory; pass a contiguous tensor"
+)
 
 
 def split_axes(

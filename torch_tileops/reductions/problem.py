@@ -127,7 +127,7 @@ def logsumexp(target: Target, x: Geometry, dim: Sequence[int], keepdim: bool) ->
     if result not in FLOATS:
         return unserved(result, FLOATS, "the result")
     if not dim and x.shape:
-        return Decline("no dimension is named")
+        return Decline("dim is empty; name the dimensions to reduce")
     config = Config("LogSumExpOps", torch.float32, x.dtype, (result,))
     return _plan(target, "logsumexp", config, x, _dims(x, dim), keepdim)
 

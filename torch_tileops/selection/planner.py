@@ -42,7 +42,7 @@ MIN_LOADS_PER_CTA = 1024
 """With fewer, a cluster's exchanges take longer than the loads that it spreads."""
 MAX_BYTES_ALONE, MIN_SHARE_OF_SMS = 2**21, 12
 """A CTA gets through so many bytes in eager's fixed time, and more at a twelfth of eager's rate."""
-NO_CLUSTERS = Decline("the xcta route needs a GPU with clusters")
+NO_CLUSTERS = Decline("the route 'xcta' needs a GPU with clusters, of sm_90 or later")
 
 
 def plan_topk(
@@ -60,7 +60,7 @@ def plan_topk(
     is_short = width <= MAX_WIDTH and k * width <= MAX_WARP_WORK
     if target.route == "warp" or (is_short and not target.route):
         if width > MAX_WIDTH:
-            return Decline(f"the warp route takes rows of up to {MAX_WIDTH} elements")
+            return Decline(f"the route 'warp' takes rows of up to {MAX_WIDTH} elements")
         strides = [axis.stride for axis in source.outer.minor] + [source.outer.stride]
         is_aligned = math.gcd(x.start, source.length, *strides) % config.vector == 0
         config = config._replace(width=width, vector=config.vector if is_aligned else 1)
@@ -73,7 +73,7 @@ def plan_topk(
         return NO_CLUSTERS
     is_long = source.length * x.dtype.itemsize > ctas * MAX_BYTES_ALONE
     if is_long and rows * ctas * MIN_SHARE_OF_SMS < target.gpu.sms and not target.force:
-        return Decline("eager spreads so few and so long rows over more of this GPU")
+        return Decline("eager is faster on a few rows this long, since it uses more of this GPU")
     capacity = ceil_power_of_two(min(max(k + k // 2, MIN_CAPACITY), source.length))
     kernel = KernelSpec("topk_rows", f"{__package__}.kernel_topk", config)
     params = params._replace(ctas=ctas, capacity=capacity)

@@ -32,7 +32,7 @@ def topk(
         return rows
     source, inner = rows
     if not 0 <= k <= source.length or (k == 0 and not shape):
-        return Decline("k is out of range")
+        return Decline(f"k is {k}, and a row has {source.length} elements")
     if k > MAX_K:
         return Decline(f"k is above {MAX_K}")
     outputs = Buffer(shape, strides, x.dtype), Buffer(shape, strides, torch.int64)

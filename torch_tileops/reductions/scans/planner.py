@@ -86,7 +86,7 @@ def cumsum(
         config, others = _as_vectors(config, x, inner, others)
         tiling = _columns(gpu, config, inner.size, as_outer(others).count)
     else:
-        return Decline(f"the {target.route} route scans only the last dimension")
+        return Decline(f"the route {target.route!r} scans only the last dimension")
 
     lanes, width, steps = tiling
     outer, threads = as_outer(others), lanes if lanes > WARP else MIN_THREADS
