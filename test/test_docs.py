@@ -40,6 +40,13 @@ def test_the_reference_has_every_op_and_its_routes_on_its_familys_page():
     assert missing == []
 
 
+def test_every_module_of_primitives_is_called_public_or_internal():
+    text = (ROOT / "docs/primitives.md").read_text()
+    rows = re.findall(r"^\| (.*) \| (?:public|internal):", text, flags=re.MULTILINE)
+    modules = [path.stem for path in ROOT.glob("torch_tileops/primitives/[a-z]*.py")]
+    assert sorted(re.findall(r"`(\w+)`", " ".join(rows))) == sorted(modules)
+
+
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_names_and_links_lead_somewhere(page):
     text = page.read_text()
