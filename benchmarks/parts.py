@@ -18,10 +18,10 @@ from .results import Row
 
 SUMMARIES = {
     "cases": "GPU time of the cases, beside every peer",
-    "neighbours": "two other sizes or dtypes of each, beside eager",
     "curves": "the points of the plots",
-    "random": "reductions and products of random shapes, which check the planners' thresholds",
     "backend": "the torch.compile backend on a few rows, beside Inductor",
+    "neighbours": "two other sizes or dtypes of each case, beside eager",
+    "random": "reductions and products of random shapes, which check the planners' thresholds",
     "host": "host time of a call, and of a new shape",
     "first-call": "a new process's first calls",
     "models": "whole models; all at once they take 16 cores and over 80 GB",

@@ -270,7 +270,7 @@ def odd_weight(*shape, gap, device, dtype):
 def test_a_weight_with_odd_rows_is_read_in_place(route, dtype, shape, gpu, monkeypatch):
     monkeypatch.setattr(tiling, "SHIFTING_SHAPES", (shape,))
     monkeypatch.setattr(costs, "REPACK", 1e3)
-    sizes = (100, 72, 1), (128, 1000, 1021), (65, 20008, 130), (300, 136, 4093), (77, 8, 204)
+    sizes = (100, 72, 3), (128, 1000, 1021), (65, 20008, 130), (300, 136, 4093), (77, 8, 204)
     for (m, n, k), gap, batch in itertools.product(sizes, (0, 1), (1, 3)):
         x = matrix(batch, m + shape.rows + shape.columns, k, device=gpu, dtype=dtype)
         weight = odd_weight(batch, n, k, gap=gap, device=gpu, dtype=dtype)

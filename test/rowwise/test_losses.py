@@ -178,6 +178,14 @@ def test_the_error_does_not_grow_with_the_number_of_chunks(dtype, chunks, device
     )
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_a_weight_with_odd_rows_is_padded_in_slices(dtype, device, short_chunks, monkeypatch):
+    monkeypatch.setattr(chunking, "PADDED_ELEMENTS", 1)
+    x, head, target = head_and_tokens(device, dtype, 40, features=35)
+    check_call("linear_cross_entropy", x, head, target)
+    check_call("linear_cross_entropy", x, head, target, linear_bias=head[:, 0].clone())
+
+
 def test_only_the_last_backward_scales_the_saved_gradients_in_place(device, short_chunks):
     x, head, target = head_and_tokens(device, torch.bfloat16, 40)
     inputs = x.requires_grad_(), head.requires_grad_()

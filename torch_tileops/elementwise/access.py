@@ -6,11 +6,14 @@ from typing import Any, NamedTuple
 import cutlass
 from cutlass import Boolean, Constexpr, Float64, Int32, Int64, Uint32, const_expr, cute
 
+from ..primitives.arithmetic import divide_unsigned, select
+from ..primitives.control import when
 from ..primitives.convert import join_elements, shift_down, split_elements
-from ..primitives.hardware import VECTOR_BYTES
+from ..primitives.hardware import VECTOR_BYTES, WARP
 from ..primitives.indexing import advanced, divide_by_multiplier
 from ..primitives.memory import Words, load_cover, load_global, load_run, store_global
 from ..primitives.ptx import Value, ValueType
+from ..primitives.sync import any_in_warp, read_lane
 from ..runtime.compiler import Program
 from .compute import compute
 from .params import Access, Axis, Config, Params
@@ -23,7 +26,7 @@ class Setup(NamedTuple):
     arch: int
 
 
-class Tensor(NamedTuple):
+class TensorInput(NamedTuple):
     """An input that is in memory."""
 
     position: int
@@ -46,11 +49,11 @@ class Unit(NamedTuple):
     """Whether any exists."""
 
 
-def tensors_of(config: Config) -> list[Tensor]:
+def tensors_of(config: Config) -> list[TensorInput]:
     found = [(i, access) for i, access in enumerate(config.accesses) if access != Access.SCALAR]
     types = config.formula.types
     return [
-        Tensor(i, column, types[i].dtype.itemsize, access)
+        TensorInput(i, column, types[i].dtype.itemsize, access)
         for column, (i, access) in enumerate(found, 1)
     ]
 
@@ -126,11 +129,11 @@ def unit_at(p: Params, config: Config, offsets: list[Value], first: Value, live:
     return Unit(offsets, first, p.length, live)
 
 
-def address_in(p: Params, tensor: Tensor, offsets: Sequence[Value]) -> Value:
+def address_in(p: Params, tensor: TensorInput, offsets: Sequence[Value]) -> Value:
     return p.inputs[tensor.position] + Int64(offsets[tensor.column]) * tensor.itemsize
 
 
-def start_load(p: Params, config: Config, tensor: Tensor, unit: Unit) -> list[Any]:
+def start_load(p: Params, config: Config, tensor: TensorInput, unit: Unit) -> list[Any]:
     """Issue the loads of a unit. Nothing waits for them until `finish_load`."""
     address, size = address_in(p, tensor, unit.offsets), config.vector * tensor.itemsize
     if tensor.access == Access.ELEMENT:
@@ -159,13 +162,13 @@ def finish_load(
     return words
 
 
-def is_shiftable(config: Config, tensor: Tensor) -> bool:
+def is_shiftable(config: Config, tensor: TensorInput) -> bool:
     """One element needs no shift, and a run of less than a word is too short for one."""
     is_long = config.vector > 1 and config.vector * tensor.itemsize >= 4
     return is_long and tensor.access == Access.VECTOR
 
 
-def _cover(p: Params, config: Config, tensor: Tensor, unit: Unit) -> tuple[Value, Value]:
+def _cover(p: Params, config: Config, tensor: TensorInput, unit: Unit) -> tuple[Value, Value]:
     """The bytes by which a run is misaligned, and whether its cover lies within the tensor."""
     width = min(config.vector * tensor.itemsize, VECTOR_BYTES)
     log2 = tensor.itemsize.bit_length() - 1
@@ -175,7 +178,7 @@ def _cover(p: Params, config: Config, tensor: Tensor, unit: Unit) -> tuple[Value
     return shift, (start >= 0) & (start <= last_start)
 
 
-def _load_singly(p: Params, config: Config, tensor: Tensor, unit: Unit) -> list[Words]:
+def _load_singly(p: Params, config: Config, tensor: TensorInput, unit: Unit) -> list[Words]:
     start, size = address_in(p, tensor, unit.offsets), tensor.itemsize
     return [load_global(start + i * size, 8 * size, _has(unit, i)) for i in range(config.vector)]
 
@@ -199,7 +202,10 @@ def compute_and_store(p: Params, config: Config, unit: Unit, loaded: dict[int, W
         address = base + Int64(unit.offsets[0]) * dtype.itemsize
         store_global(address, words, 8 * config.vector * dtype.itemsize, whole)
         stores.append((address, words))
-    if config.vector > 1 and (config.peel or len(mask) > 1):
+    if len(mask) > 1 and not config.tile:
+        part = unit._replace(live=unit.live & ~whole)
+        when(any_in_warp(part.live), lambda: _scatter_by_warp(p, config, part, results[0], mask))
+    elif config.vector > 1 and (config.peel or len(mask) > 1):
         _store_part(config, unit, whole, stores, mask)
 
 
@@ -217,3 +223,25 @@ def _scatter(config: Config, unit: Unit, stores: list[Any], mask: list[Value]) -
             wanted = _has(unit, i) if config.peel else unit.live
             wanted = wanted & mask[i % len(mask)] if mask else wanted
             store_global(address + i * dtype.itemsize, element, 8 * dtype.itemsize, wanted)
+
+
+def _scatter_by_warp(
+    p: Params, config: Config, unit: Unit, words: Words, mask: list[Value]
+) -> None:
+    """In each store, neighbouring lanes take neighbouring elements of the warp's units.
+
+    If each lane stored its own, a store would touch every sector, and the L2 would not keep up.
+    """
+    vector, size = config.vector, config.formula.output_dtypes[0].itemsize
+    wants = [(_has(unit, i) if config.peel else unit.live) & mask[i] for i in range(vector)]
+    flags = sum([select(x, Uint32(1 << i), Uint32(0)) for i, x in enumerate(wants)], Uint32(0))
+    first, place = divide_unsigned(cute.arch.lane_idx(), vector)
+    for owner in (first + i for i in range(0, WARP, WARP // vector)):
+        offset, wanted, *held = [read_lane(x, owner) for x in (unit.offsets[0], flags, *words)]
+        while 4 * len(held) > max(size, 4):
+            half = len(held) // 2
+            is_high = (place * size & 4 * half) != 0
+            held = [select(is_high, b, a) for a, b in zip(held, held[half:], strict=False)]
+        element = held if size >= 4 else [held[0] >> Uint32(8 * (place * size & 3))]
+        address = p.outputs[0] + Int64(offset + place) * size
+        store_global(address, element, 8 * size, (wanted >> Uint32(place) & 1) != 0)

@@ -38,7 +38,7 @@ def activation(
     try:
         expression, _ = expression_of(function, tuple(kinds.items()), options)
     except (KeyError, ValueError):
-        return Decline("these options are left to eager")
+        return Decline(f"no kernel computes {name} with {dict(options)}")
     return _plan(name, target, expression, list(operands.values()), out)
 
 

@@ -13,7 +13,7 @@ from ..primitives.ptx import Value
 from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from . import access
-from .access import Tensor, Unit
+from .access import TensorInput, Unit
 from .params import Access, Config, Params
 
 
@@ -72,18 +72,18 @@ def _body(p: Params, config: Config) -> None:
         access.compute_and_store(p, config, unit, loaded)
 
 
-def _shift(p: Params, config: Config, x: Tensor) -> Value:
+def _shift(p: Params, config: Config, x: TensorInput) -> Value:
     """The bytes by which the input's runs are misaligned, which is the same for them all."""
     start = Int32(p.inputs[x.position]) - _ahead(p, config) * x.itemsize
     return start & min(config.vector * x.itemsize, VECTOR_BYTES) - 1
 
 
-def _load_cover(p: Params, config: Config, x: Tensor, unit: Unit) -> Words:
+def _load_cover(p: Params, config: Config, x: TensorInput, unit: Unit) -> Words:
     address = access.address_in(p, x, unit.offsets)
     return load_cover(address, config.vector * x.itemsize, _shift(p, config, x), unit.live)
 
 
-def _cut(p: Params, config: Config, x: Tensor, cover: Words) -> Words:
+def _cut(p: Params, config: Config, x: TensorInput, cover: Words) -> Words:
     """Mostly there is no shift, and long formulas have no time to spare for its selects."""
     count, shift = config.vector * x.itemsize // 4, _shift(p, config, x)
     return replace_if(
@@ -92,8 +92,8 @@ def _cut(p: Params, config: Config, x: Tensor, cover: Words) -> Words:
 
 
 def _load_singly(
-    p: Params, config: Config, tensors: list[Tensor], unit: Unit
-) -> dict[Tensor, list[Words]]:
+    p: Params, config: Config, tensors: list[TensorInput], unit: Unit
+) -> dict[TensorInput, list[Words]]:
     numbers = [Uint32(unit.first + i) for i in range(config.vector)]
     places: dict[Access, list[Any]] = {
         Access.ELEMENT: [unit.offsets],
@@ -103,7 +103,7 @@ def _load_singly(
     return {x: [_load_element(p, x, at, unit) for at in places[x.access]] for x in tensors}
 
 
-def _load_element(p: Params, x: Tensor, offsets: list[Value], unit: Unit) -> Words:
+def _load_element(p: Params, x: TensorInput, offsets: list[Value], unit: Unit) -> Words:
     return load_global(access.address_in(p, x, offsets), 8 * x.itemsize, unit.live)
 
 

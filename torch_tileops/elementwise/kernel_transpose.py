@@ -16,7 +16,7 @@ from ..primitives.sync import follow_previous_kernel
 from ..runtime.compiler import Program
 from ..runtime.plan import ceil_div
 from . import access
-from .access import Tensor, Unit
+from .access import TensorInput, Unit
 from .params import Access, Config, Params
 
 
@@ -91,7 +91,7 @@ class _Cta:
 class _Lines:
     """One input's part of the tile, in shared memory."""
 
-    def __init__(self, cta: _Cta, x: Tensor, smem: cutlass.memory.SmemAllocator) -> None:
+    def __init__(self, cta: _Cta, x: TensorInput, smem: cutlass.memory.SmemAllocator) -> None:
         self.cta, self.x = cta, x
         p, config = cta.p, cta.config
         self.count = cta.tile.units * config.vector + config.peel

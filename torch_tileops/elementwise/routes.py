@@ -11,7 +11,7 @@ from ..runtime.geometry import Target
 from ..runtime.plan import Decline, KernelSpec, Launch, ceil_div, ceil_power_of_two
 from . import ROUTES, tiles
 from .params import Access, Config
-from .problem import BY_STEP, Problem, Site, minor_axes
+from .problem import BY_STEP, Problem, minor_axes
 
 ROWS_KERNEL, FLAT_KERNEL = f"{__package__}.kernel_rows", f"{__package__}.kernel_flat"
 
@@ -23,11 +23,10 @@ LIGHT = 256, 1
 """Closest to memory speed. CTAs of 128 threads start too slowly to keep up with it."""
 HEAVY = 128, 2
 """Overlaps loads with long arithmetic: 5% faster there than `LIGHT`, and 1% slower elsewhere."""
+MASKED_BYTES = 256, 2
+"""A unit of bytes has so many flags to sort that it needs the overlap too: 13% faster."""
 STRIDED = 256, 4
 """Single elements need several loads in flight. Eight are slower again."""
-MASKED_VECTOR = 2
-"""Elements of a unit under a mask, which may store them one by one. With more, each such store of a
-warp touches many sectors, and the L2 cannot keep up."""
 _SHORT = "exp exp2 log log2 log10 sqrt tanh sigmoid silu silu_backward div".split()
 _LONG = (
     "sin cos tan erf expm1 log1p xlogy logaddexp softplus pow div_floor remainder "
@@ -73,7 +72,7 @@ def _aligned(target: Target, problem: Problem) -> Launch | None:
     if accesses is not None:
         has_wide = target.gpu.arch >= WIDE_ACCESS_ARCH
         for access_bytes in (2 * VECTOR_BYTES, VECTOR_BYTES) if has_wide else (VECTOR_BYTES,):
-            vector = _vector(problem, accesses, access_bytes)
+            vector = problem.vector(accesses, access_bytes)
             if problem.is_aligned(vector, access_bytes):
                 return _by_rows("aligned", problem, accesses, vector, 0, access_bytes)
     return None
@@ -83,7 +82,7 @@ def _peeled(target: Target, problem: Problem) -> Launch | None:
     accesses = _along_rows(problem)
     if accesses is None:
         return None
-    vector = _vector(problem, accesses, VECTOR_BYTES)
+    vector = problem.vector(accesses, VECTOR_BYTES)
     if len(problem.dims) == 1:
         return _as_one_row("peeled", problem, accesses, 0, _cta_for(problem))
     if (
@@ -122,17 +121,6 @@ def _along_rows(problem: Problem) -> list[Access] | None:
     return [BY_STEP[step] for step in problem.steps[1:]]
 
 
-def _has_mixed_units(problem: Problem, accesses: Sequence[Access]) -> bool:
-    """Whether a mask differs among the elements of a unit."""
-    is_in_memory = problem.formula.masked and isinstance(problem.inputs[-1], Site)
-    return is_in_memory and accesses[-1] is not Access.ELEMENT
-
-
-def _vector(problem: Problem, accesses: Sequence[Access], access_bytes: int) -> int:
-    vector = problem.vector(accesses, access_bytes)
-    return min(vector, MASKED_VECTOR) if _has_mixed_units(problem, accesses) else vector
-
-
 def _is_dense(problem: Problem) -> bool:
     """Of the outputs."""
     stride = 1
@@ -159,7 +147,6 @@ def _by_rows(
         minor = minor_axes(len(axes)) if len(axes) > 1 else 0
         # Two units of several shifted inputs take so many registers that they lose 7%.
         shape = LIGHT if peel and accesses.count(Access.VECTOR) > 1 else _cta_for(problem)
-        shape = STRIDED if _has_mixed_units(problem, accesses) else shape
     config = Config(
         problem.formula, problem.with_scalars(accesses), vector, access_bytes, peel, minor, *shape
     )
@@ -172,8 +159,7 @@ def _by_rows(
 def _as_one_row(
     name: str, problem: Problem, accesses: Sequence[Access], minor: int, shape: tuple[int, int]
 ) -> Launch:
-    vector = _vector(problem, accesses, VECTOR_BYTES)
-    shape = STRIDED if _has_mixed_units(problem, accesses) else shape
+    vector = problem.vector(accesses, VECTOR_BYTES)
     config = Config(
         problem.formula, problem.with_scalars(accesses), vector, VECTOR_BYTES, 0, minor, *shape
     )
@@ -186,6 +172,8 @@ def _as_one_row(
 
 
 def _cta_for(problem: Problem) -> tuple[int, int]:
+    if problem.formula.masked and problem.outputs[0].itemsize == 1:
+        return MASKED_BYTES
     moved = sum([x.itemsize for x in (*problem.outputs, *problem.tensors)])
     return HEAVY if _cost(problem.formula.expression) > moved else LIGHT
 

@@ -54,7 +54,7 @@ RATES = Rates()
 WIDEST = 256
 WIDEN = 2.3e-3
 """For each line of 8-bit elements that is widened."""
-SHIFT = 4.5e-3
+SHIFT = 5.2e-3
 """For each line of an odd B that is aligned in shared memory."""
 INSTRUCTION = 5e-6
 """For each element of a tile: a multiprocessor issues 128 in a cycle."""

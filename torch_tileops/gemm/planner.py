@@ -86,7 +86,7 @@ def with_results(p: Problem, builder: PlanBuilder) -> Problem:
 def _choose(target: Target, p: Problem) -> Choice | Decline:
     gpu = target.gpu
     if max(p.m, p.n, p.k) > MAX_SIDE:
-        return Decline("a dimension does not fit 31 bits")
+        return Decline("a dimension is above 2^31 - 2^16")
     if p.a.itemsize == 1 and (gpu.arch != HOPPER or target.route == "wmma" or not p.k):
         return Decline(f"8-bit operands need sm_{HOPPER}, a route other than wmma, and a K above 0")
     if target.force or p.groups or p.a.itemsize == 1 or (gpu.arch == HOPPER and _is_decoding(p)):

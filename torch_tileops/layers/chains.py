@@ -40,7 +40,7 @@ class Link(NamedTuple):
     """Its arguments, among the chain's values: the chain's arguments, then each layer's results."""
 
 
-class Pending(NamedTuple):
+class PendingProduct(NamedTuple):
     """A share of a gradient that has not been computed yet: `grad @ weight`."""
 
     grad: Tensor
@@ -162,7 +162,7 @@ class _Chain:
                 continue
             weight, bias = step.weights[target]
             if step.x in self.active:
-                shares[step.x].append(Pending(grad, known[weight]))
+                shares[step.x].append(PendingProduct(grad, known[weight]))
             if weight in self.active:
                 shares[weight].append(_of_weight(grad, known[step.x], layouts[weight][1]))
             if bias in self.active:
@@ -171,7 +171,7 @@ class _Chain:
     def _derivative(self, expression: Expression, inputs: list[Any]) -> Sequence[Tensor]:
         """Among the `inputs`, a list holds the shares of a gradient."""
         lone = [i for i, x in enumerate(inputs) if isinstance(x, list) and len(x) == 1]
-        pending = [i for i in lone if isinstance(inputs[i][0], Pending)]
+        pending = [i for i in lone if isinstance(inputs[i][0], PendingProduct)]
         fused = pending[0] if pending and expression.nodes and not torch.is_grad_enabled() else None
         values: dict[int, Any] = {
             i: self._total(x) if isinstance(x, list) else x
@@ -191,8 +191,8 @@ class _Chain:
 
     def _total(self, shares: Sequence[Any]) -> Tensor | None:
         total = None
-        for share in sorted(shares, key=lambda share: isinstance(share, Pending)):
-            if not isinstance(share, Pending):
+        for share in sorted(shares, key=lambda share: isinstance(share, PendingProduct)):
+            if not isinstance(share, PendingProduct):
                 total = share if total is None else total + share
             elif total is None or torch.is_grad_enabled() or not total.is_contiguous():
                 product = _ops.linear.default(share.grad, share.weight.mT)

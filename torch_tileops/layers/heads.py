@@ -32,6 +32,8 @@ MIN_CHUNK, MAX_CHUNK = 1024, 4096
 """Tokens. Only a weight's gradient gains from large chunks, each of which reads and writes it."""
 PITCH = 64
 """Rows of logits start at multiples of this many elements, whatever the vocabulary."""
+PADDED_ELEMENTS = 2**24
+"""Of a weight with odd rows, at a time."""
 TILE_ROWS = 128
 """Of the tiles that large products are cut into."""
 
@@ -285,25 +287,42 @@ class _Gradients:
         return [self.totals[position][0] for position in call.wanted]
 
 
+def _has_odd_rows(weight: Tensor) -> bool:
+    """Then cuBLAS is several times slower, and gets padded copies of some classes at a time."""
+    return not weight.is_cpu and weight.itemsize < 4 and weight.shape[1] % VECTOR != 0
+
+
+def _padded(x: Tensor) -> Tensor:
+    return torch.nn.functional.pad(x, (0, -x.shape[1] % VECTOR)) if _has_odd_rows(x) else x
+
+
 def _class_ranges(weight: Tensor) -> list[slice]:
     """With a number that is no multiple of `VECTOR`, cuBLAS is six times slower."""
-    classes = len(weight)
+    classes, features = weight.shape
     aligned = classes if weight.is_cpu else classes - classes % VECTOR
-    return [slice(*ends) for ends in ((aligned, classes), (0, aligned)) if ends[0] < ends[1]]
+    step = PITCH * ceil_div(PADDED_ELEMENTS, PITCH * features) if _has_odd_rows(weight) else classes
+    whole = [slice(start, min(start + step, aligned)) for start in range(0, aligned, step or 1)]
+    return [slice(aligned, classes), *whole] if aligned < classes else whole
 
 
 def _project(logits: Tensor, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
+    x = _padded(x)
     for part in _class_ranges(weight):
         if bias is None:
-            torch.mm(x, weight[part].T, out=logits[:, part])
+            torch.mm(x, _padded(weight[part]).T, out=logits[:, part])
         else:
-            torch.addmm(bias[part], x, weight[part].T, out=logits[:, part])
+            torch.addmm(bias[part], x, _padded(weight[part]).T, out=logits[:, part])
 
 
 def _project_back(dx: Tensor, dlogits: Tensor, weight: Tensor) -> None:
+    total, (tokens, features) = dx, dx.shape
+    if _has_odd_rows(weight):
+        total = dx.new_empty(tokens, features + -features % VECTOR, dtype=torch.float32)
     for i, part in enumerate(_class_ranges(weight)):
-        a, b = dlogits[:, part], weight[part]
-        if a.dtype == dx.dtype or a.is_cpu:
-            dx.addmm_(a.to(dx.dtype), b.to(dx.dtype), beta=i)
+        a, b, beta = dlogits[:, part], _padded(weight[part]), min(i, 1)
+        if a.dtype == total.dtype or a.is_cpu:
+            total.addmm_(a.to(total.dtype), b.to(total.dtype), beta=beta)
         elif not a.is_meta:  # There is nothing to write, and PyTorch 2.11 would raise.
-            torch.addmm(dx, a, b, out_dtype=dx.dtype, beta=i, out=dx)
+            torch.addmm(total, a, b, out_dtype=total.dtype, beta=beta, out=total)
+    if total is not dx:
+        dx.copy_(total[:, :features])

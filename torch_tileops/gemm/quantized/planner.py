@@ -57,8 +57,10 @@ def scaled_mm(
 ) -> Plan | Decline:
     if a.dtype not in FP8 or b.dtype not in FP8 or a.dtype == b.dtype == torch.float8_e5m2:
         return Decline("the operands are not fp8, or are both e5m2")
-    if out_dtype not in FLOATS or scale_result:
-        return Decline("out_dtype is not float16, bfloat16 or float32, or there is a scale_result")
+    if out_dtype not in FLOATS:
+        return Decline(f"out_dtype is {out_dtype}, not float16, bfloat16 or float32")
+    if scale_result:
+        return Decline("no kernel applies a scale_result")
     if not len(a.shape) == len(b.shape) == 2 or a.shape[1] != b.shape[0]:
         return arguments.MISMATCH
     (m, k), n = a.shape, b.shape[1]

@@ -94,7 +94,7 @@ class _Link(torch.autograd.Function):
         hidden, weight = operands[:2]
         shape = (*hidden.shape[:-1], len(weight))
         dtypes = [recipe.dtype, *[operand for name, operand in recipe.steps if name == "to"]]
-        return Deferred(recipe.compute, shape, dtypes[-1], hidden.device)
+        return DeferredTensor(recipe.compute, shape, dtypes[-1], hidden.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -114,7 +114,7 @@ def _on_value(name: str) -> Callable[..., Any]:
     return lambda self, *args, **kwargs: getattr(self.value, name)(*args, **kwargs)
 
 
-class Deferred(Tensor):
+class DeferredTensor(Tensor):
     """A tensor whose data is computed on first use. Clones and casts of it wait too."""
 
     _compute: Callable[[], Tensor]
@@ -144,8 +144,8 @@ class Deferred(Tensor):
         is_copy = func in (torch.ops.aten.clone.default, compat.to_copy)
         if is_copy and first._value is None and kwargs.keys() <= {"dtype"}:
             compute, dtype = first._compute, kwargs.get("dtype") or first.dtype
-            return Deferred(lambda: compute().to(dtype), first.shape, dtype, first.device)
-        args, kwargs = compat.tree_map_only(Deferred, lambda x: x.value, (args, kwargs))
+            return DeferredTensor(lambda: compute().to(dtype), first.shape, dtype, first.device)
+        args, kwargs = compat.tree_map_only(DeferredTensor, lambda x: x.value, (args, kwargs))
         return func(*args, **kwargs)
 
     # These reach the data without the dispatcher.

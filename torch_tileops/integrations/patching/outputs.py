@@ -1,6 +1,6 @@
 """What a model returns when its loss was fused.
 
-A compiled graph cannot return a `Deferred` tensor. So there the output holds the logits' `Recipe`
+A compiled graph cannot return a `DeferredTensor`. So there the output holds the logits' `Recipe`
 in their place, and exchanges it as soon as code outside the graph looks there.
 """
 

@@ -20,7 +20,7 @@ from ...primitives.ptx import Value
 from ...primitives.sync import exchange, follow_previous_kernel
 from ...reductions.traits import State, SumOps, VarMeanOps, pairwise, total
 from ...runtime.compiler import Program
-from .params import MAX_WIDTH, THREADS, Access, PassConfig, PassParams, Tensor
+from .params import MAX_WIDTH, THREADS, Access, PassConfig, PassParams, Strided
 
 TRAITS = {"sum": SumOps, "moments": VarMeanOps}
 WARPS = THREADS // WARP
@@ -106,12 +106,12 @@ class Thread:
     def _size(self, value: int) -> int:
         return self.formula.types[value].dtype.itemsize
 
-    def _plane_address(self, x: Tensor, value: int, group: Value, place: Value) -> Value:
+    def _plane_address(self, x: Strided, value: int, group: Value, place: Value) -> Value:
         digits = self.sample, Int32(group), Int32(place)
         offset = total([digit * stride for digit, stride in zip(digits, x.strides, strict=True)])
         return x.address + Int64(offset) * self._size(value)
 
-    def _element_address(self, x: Tensor, value: int, pixel: Value) -> Value:
+    def _element_address(self, x: Strided, value: int, pixel: Value) -> Value:
         digits = [Int64(self.channel), Int64(pixel)]
         along, across = digits if self.config.across_channels else digits[::-1]
         offset = Int64(self.sample) * x.strides[0] + across * x.strides[1] + along
@@ -139,7 +139,7 @@ class Thread:
                 known[i] = Elements.loaded(self.formula, i, join_elements(loads, size), len(loads))
         return self._evaluated(known)
 
-    def _stores(self, wanted: Access) -> list[tuple[Tensor, int]]:
+    def _stores(self, wanted: Access) -> list[tuple[Strided, int]]:
         each = zip(self.p.stores, self.formula.expression.outputs, self.config.stores, strict=False)
         return [(y, value) for y, value, access in each if access == wanted]
 
@@ -160,7 +160,7 @@ class Thread:
         pixels = [first + i * self.step for i in range(config.loads)]
         lives = [None, *[pixel < p.pixels for pixel in pixels[1:]]]
 
-        def place(x: Tensor, value: int, pixel: Value) -> tuple[Value, int]:
+        def place(x: Strided, value: int, pixel: Value) -> tuple[Value, int]:
             return self._element_address(x, value, pixel), 8 * vector * self._size(value)
 
         tensors = [i for i, access in enumerate(config.inputs) if access == Access.ELEMENT]
@@ -278,10 +278,10 @@ def _live_total(terms: Sequence[Value], lives: Sequence[Any]) -> Value:
 
 
 def param_types(config: PassConfig) -> PassParams:
-    def tensor(access: Access) -> Tensor:
+    def tensor(access: Access) -> Strided:
         if access == Access.PLANE:
-            return Tensor(Int64(0), (Int32(0), Int32(0), Int32(0)))
-        return Tensor(Int64(0), (Int64(0), Int64(0)))
+            return Strided(Int64(0), (Int32(0), Int32(0), Int32(0)))
+        return Strided(Int64(0), (Int64(0), Int64(0)))
 
     def number(dtype: torch.dtype) -> Value:
         return Float64(0) if dtype.is_floating_point else Int64(0)

@@ -12,7 +12,7 @@ from ...runtime.dims import Sizes, coalesce
 from ...runtime.geometry import Geometry, Gpu
 from ...runtime.layout import dense_strides
 from ...runtime.plan import Launch, PlanBuilder, Reference
-from .params import Access, Tensor
+from .params import Access, Strided
 from .tiling import MAX_COUNT, Planes
 
 Operand = tuple[Access, Any]
@@ -56,7 +56,7 @@ class Frame(NamedTuple):
         return strides is None or strides[3] != 0 or extent > MAX_COUNT
 
     def by_plane(self, x: Site) -> Operand:
-        return Access.PLANE, Tensor(x.address, self.strides(x, *self.ends))
+        return Access.PLANE, Strided(x.address, self.strides(x, *self.ends))
 
 
 class Layout:
@@ -99,4 +99,4 @@ class Layout:
             copies = self.copies_in if is_read else self.copies_out
             copies += copy_launches(self.gpu, *source, *destination)
         strides = self.frame.element_strides(x)
-        return Access.ELEMENT, Tensor(x.address, (strides[0], strides[3 - self.column]))
+        return Access.ELEMENT, Strided(x.address, (strides[0], strides[3 - self.column]))

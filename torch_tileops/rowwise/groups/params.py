@@ -44,14 +44,14 @@ class PassConfig(NamedTuple):
     """The elements that it reads and stores should be the first to leave the cache."""
 
 
-class Tensor(NamedTuple):
+class Strided(NamedTuple):
     address: Any
     strides: tuple[Any, ...]
 
 
 class PassParams(NamedTuple):
     inputs: tuple[Any, ...]
-    stores: tuple[Tensor, ...]
+    stores: tuple[Strided, ...]
     partials: tuple[Any, ...]
     """For each fold, the address of its fields. Each runs over samples, splits and channels."""
     depth: tuple[Any, Any, Any]

@@ -33,7 +33,7 @@ from .params import (
     MergeParams,
     PassConfig,
     PassParams,
-    Tensor,
+    Strided,
 )
 from .passes import Fold, Pass, passes_of
 from .tiling import MAX_COUNT, Planes, Tiling
@@ -151,7 +151,7 @@ class _Call:
                 (self.builder.scratch(4 * down * across), torch.float32) for _ in range(count)
             ]
             for i, (address, _) in enumerate(results):
-                self.known[fold, i] = Access.PLANE, Tensor(address, (planes.groups, 1, 0))
+                self.known[fold, i] = Access.PLANE, Strided(address, (planes.groups, 1, 0))
         else:
             results = [self.outputs[fold.output][:2]]
         addresses, dtypes = zip(*results, strict=True)

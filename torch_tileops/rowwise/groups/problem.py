@@ -50,8 +50,10 @@ def backward(
     *dtypes: DType,
 ) -> Plan | Decline:
     """`dtypes` are those of the gradients of the input, the weight and the bias, or None."""
-    if len(mean.shape) != 2 or not any(dtypes):
-        return Decline("no gradient is wanted, or the mean is not one for each sample and group")
+    if not any(dtypes):
+        return Decline("no gradient is wanted")
+    if len(mean.shape) != 2:
+        return Decline("the mean is not (samples, groups)")
     inputs = {"x": (IMAGES, x), "dy": (IMAGES, dy), "weight": (CHANNELS, weight)}
     inputs |= {"mean": (GROUPS, mean), "rstd": (GROUPS, rstd)}
     extents = zip((IMAGES, CHANNELS, CHANNELS), dtypes, strict=True)
