@@ -252,3 +252,20 @@ def test_a_region_keeps_its_results_and_gradients(function, shapes, dynamic, dev
     assert len(taken) == 1
     for ours, eager in zip(*found, strict=True):
         assert (ours - eager).float().norm() < 0.02 * eager.float().norm()
+
+
+def test_a_gradient_op_that_is_declared_while_the_backward_is_traced_compiles(device, monkeypatch):
+    monkeypatch.setattr(regions, "MIN_MULTIPLIES", 0)
+
+    def layer(x, weight):
+        return F.gelu(F.linear(x, weight), approximate="tanh") * 0.37  # No other test's formula.
+
+    args = tensors([(96, 64), (256, 64)], device)
+    with torch._inductor.utils.fresh_cache():
+        taken, result = regions_of(layer, args, tileops.backend)
+        found = [
+            torch.autograd.grad(y.float().square().sum(), args) for y in (result, layer(*args))
+        ]
+    assert len(taken) == 1
+    for ours, eager in zip(*found, strict=True):
+        assert (ours - eager).float().norm() < 0.02 * eager.float().norm()

@@ -25,6 +25,10 @@ def register_new_ops() -> None:
         if rule and op.overload not in decomposition.decompositions:
             decomposition.decompositions[op.overload] = op.by_position(rule)
             decomposition.fast_random_decomps.cache_clear()  # It holds a copy of the table.
+            # A graph that is being traced keeps its older copy, and then calls the op as it is.
+            if op.overload not in lowering.lowerings:
+                strides = lowering.constrain_to_fake_tensors
+                lowering.make_fallback(op.overload, strides, warn=False, override_decomp=True)
 
 
 def _precise_where_needed(op: Op, x: torch.Tensor) -> Any:
