@@ -14,24 +14,29 @@ from typing import Any
 
 from ..results import Row
 from . import curve, measuring, targets
-from .contenders import ALONE
+from .contenders import ALONE, COMPILED
 from .measuring import Job
-from .steps import HOST_BOUND, WORKLOADS
+from .steps import HOST_BOUND, STEPS, WORKLOADS
 from .turns import Turns
 
 CURVE = "curve"
 
 
 def groups_for(only: str) -> list[tuple[str, list[str]]]:
-    """A workload and its contenders for each process. Those that compile nothing come first."""
+    """A workload and its contenders for each process. Those that compile nothing come first.
+
+    Contenders with optimizers share none, since each one's state would count as the others' memory.
+    """
     offered = {name: workload.contenders for name, workload in WORKLOADS.items()}
     chosen = {
         name: [way for way in ways if re.search(only, f"{name} {way}")]
         for name, ways in (offered | {CURVE: ("eager", "patch")}).items()
     }
-    groups = [(name, [way for way in ways if way not in ALONE]) for name, ways in chosen.items()]
-    groups += [(name, [way]) for way in ALONE for name, ways in chosen.items() if way in ways]
-    return [group for group in groups if group[1]]
+    groups = []
+    for name, ways in chosen.items():
+        shared = [way for way in ways if way not in ALONE and name not in STEPS]
+        groups += [(name, own) for own in (shared, *[[x] for x in ways if x not in shared]) if own]
+    return sorted(groups, key=lambda group: group[1][0] in COMPILED)
 
 
 def work(job: Job, pipe: Connection) -> None:
