@@ -91,8 +91,10 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
     found, (batch, m, k), n, sms, b_is_k_major = [], p.typical, p.n, gpu.sms, p.b.k_major
     estimate, products, line = costs.wgmma_model(gpu, p), len(p.bs), LINE_BYTES // p.a.itemsize
     widens = p.a.itemsize < p.b.itemsize
+    # An only result is stored in vectors at any alignment.
     is_usual = all(
-        y.dtype.itemsize == HALF_BYTES and not y.alignment(n) % VECTOR for y in p.results
+        y.dtype.itemsize == HALF_BYTES and (len(p.results) == 1 or not y.alignment(n) % VECTOR)
+        for y in p.results
     )
     shifts = not p.b.is_aligned
     usual = SHIFTING_SHAPES if shifts else SHAPES if is_usual else SHAPES[:GENERAL]
