@@ -96,6 +96,7 @@ def gradients(
     both: Tensor,
     ends: Tensor,
     rows: Tensor,
+    tokens: Tensor,
     wanted: list[bool],
     *given: object,
     consumes: bool = False,
@@ -108,8 +109,7 @@ def gradients(
     gate_up, down = (x.mT if args.transposed else x for x in (args.gate_up, args.down))
     found: dict[int, Tensor] = {}
     weights = args.weights.new_empty(rows.shape).index_put_((rows,), args.weights.reshape(-1))
-    by_token = rows.view(args.index.shape)
-    gathered = _ops._spread_rows.default(grad, by_token)
+    gathered = _ops._sum_rows.default(grad, tokens[:, None])
     inner, of_both = grouped_mm(gathered, down, ends), both if consumes else torch.empty_like(both)
     operands = *halves(both, args.interleaved), weights[:, None], inner
     operands += () if consumes else halves(of_both, args.interleaved)
@@ -129,9 +129,13 @@ def gradients(
     del gathered, inner, operands
 
     if wanted[0]:
-        found[0] = _ops._sum_rows.default(grouped_mm(of_both, gate_up, ends), by_token)
+        found[0] = _ops._sum_rows.default(
+            grouped_mm(of_both, gate_up, ends), rows.view(args.index.shape)
+        )
     if wanted[1]:
-        found[1] = like(gate_up, of_both.mT, _ops._spread_rows.default(args.input, by_token), ends)
+        found[1] = like(
+            gate_up, of_both.mT, _ops._sum_rows.default(args.input, tokens[:, None]), ends
+        )
     if wanted[5]:
         found[5] = sum_rows(of_both, ends)
     return [

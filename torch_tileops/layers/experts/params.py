@@ -4,8 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-ROW_THREADS = 256
-"""Of the kernels that spread and sum rows."""
+SUM_THREADS = 256
 LOADS = 8
 """In flight for each thread."""
 
@@ -20,18 +19,8 @@ class RouteParams(NamedTuple):
     """For each expert, where its rows end once the slots are sorted."""
     rows: Any
     """For each slot, its row."""
-
-
-class SpreadParams(NamedTuple):
-    source: Any
-    strides: tuple[Any, Any]
-    """In bytes, from token to token and from vector to vector."""
-    rows: Any
-    out: Any
     tokens: Any
-    vectors: Any
-    """Of a token."""
-    k: Any
+    """For each row, its token."""
 
 
 class SumConfig(NamedTuple):
