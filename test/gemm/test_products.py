@@ -273,6 +273,7 @@ def test_a_weight_with_odd_rows_is_read_in_place(route, dtype, shape, gpu, monke
     sizes = (100, 72, 3), (128, 1000, 1021), (65, 20008, 130), (300, 136, 4093), (77, 8, 204)
     for (m, n, k), gap, batch in itertools.product(sizes, (0, 1), (1, 3)):
         x = matrix(batch, m + shape.rows + shape.columns, k, device=gpu, dtype=dtype)
+        n = max(n, shape.columns - 56)  # Or the tile would be too wide to be offered.
         weight = odd_weight(batch, n, k, gap=gap, device=gpu, dtype=dtype)
         x, weight = whole_numbers(x, weight)
         weight[:, 5, 0] = weight[:, 2, -1] = torch.inf  # Their neighbours must not see them.
