@@ -12,6 +12,8 @@ SURROUNDING = 3
 """Lies around and between a view's elements."""
 MARGIN = 64
 """Elements before and after a view, a whole number of vectors."""
+MIN_NOISY = 16
+"""So many results hardly ever all come out exact by luck."""
 
 
 class Draw(random.Random):
@@ -196,7 +198,8 @@ def experts(d, name, dtype):
     options = {"transposed": d.random() < 0.3, "interleaved": d.random() < 0.3}
     step = -1 if options["transposed"] else 1
     shapes = [count, *[2 * inner, hidden][::step]], [count, *[hidden, inner][::step]]
-    gate_up, down = (d.view_of(d.values(shape, dtype, -1, 1) / 8) for shape in shapes)
+    # With an expanded operand, all results would share one rounding, and eager's may be lucky.
+    gate_up, down = (d.view_of(d.values(x, dtype, -1, 1) / 8, writable=True) for x in shapes)
     index = torch.randint(d.randint(1, count), (tokens, k), generator=d.generator)
     index = d.view_of(index.to(d.choice((torch.int32, torch.int64))))
     if d.random() < 0.3:
@@ -204,8 +207,11 @@ def experts(d, name, dtype):
             "gate_up_bias": d.tensor([count, 2 * inner], dtype, -1, 1),
             "down_bias": d.tensor([count, hidden], dtype, -1, 1),
         }
-    weights = d.tensor([tokens, k], d.choice((dtype, torch.float32)), 0, 1)
-    return (d.tensor([tokens, hidden], dtype, -1, 1), gate_up, down, index, weights), options
+    # A float32 gradient has the noise of 16-bit steps, and few elements do not show eager's.
+    kind = d.choice((dtype, torch.float32 if tokens >= MIN_NOISY else dtype))
+    weights = d.tensor([tokens, k], kind, 0, 1)
+    x = d.tensor([tokens, hidden], dtype, -1, 1, writable=True)
+    return (x, gate_up, down, index, weights), options
 
 
 def row_op(d, name, dtype):

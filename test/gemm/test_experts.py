@@ -92,6 +92,16 @@ def test_biases_layouts_and_another_gate(transposed, interleaved, device):
     assert ours[2].is_contiguous() and ours[3].is_contiguous()
 
 
+def test_a_bias_that_cancels_an_experts_result_leaves_the_weights_their_gradient(graphs):
+    """The expert gives 2 + 1/256 - 2, of which bfloat16 keeps nothing if the sum is not last."""
+    make = partial(torch.tensor, dtype=torch.bfloat16, device=graphs)
+    x, gate_up, down = make([[1.0]]), make([[[1.0]] * 4]), make([[[2, 2**-8]]])
+    index, weights = make([[0]]).long(), make([[1.0]]).requires_grad_()
+    options = {"gate": lambda g, u: g * u, "down_bias": make([[-2.0]])}
+    y = tileops.moe(x, gate_up, down, index, weights, **options)
+    assert torch.autograd.grad(y, weights)[0].item() == 2**-8
+
+
 def test_a_gate_reads_its_settings_afresh(device):
     (args, _), owner = arguments(device), Clamped()
     for owner.limit in (0.75, 7.0):
@@ -132,6 +142,13 @@ def test_another_gate_compiles_whole(device):
 def test_the_same_call_gives_the_same_bits(device):
     args, _ = arguments(device, tokens=3000, k=4)
     assert_same(with_gradients(tileops.moe, *args), with_gradients(tileops.moe, *args))
+
+
+def test_an_expanded_input_gives_the_bits_of_its_copy(device):
+    (x, *others), _ = arguments(device)
+    for expanded in (x[:1].expand_as(x), x[:, :1].expand_as(x)):
+        found = [with_gradients(tileops.moe, y, *others) for y in (expanded, expanded.contiguous())]
+        assert_same(*found)
 
 
 def test_a_retained_graph_gives_the_same_gradients_again(device):

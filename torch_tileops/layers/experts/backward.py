@@ -108,7 +108,9 @@ def gradients(
     args = Arguments(*given)  # type: ignore[arg-type]
     gate_up, down = (x.mT if args.transposed else x for x in (args.gate_up, args.down))
     found: dict[int, Tensor] = {}
-    weights = args.weights.new_empty(rows.shape).index_put_((rows,), args.weights.reshape(-1))
+    # The bias's share of a weight's gradient can cancel the rest, so their sum is rounded once.
+    by_slot = (args.weights if args.down_bias is None else args.weights.float()).reshape(-1)
+    weights = by_slot.new_empty(rows.shape).index_put_((rows,), by_slot)
     gathered = _ops._sum_rows.default(grad, tokens[:, None])
     inner, of_both = grouped_mm(gathered, down, ends), both if consumes else torch.empty_like(both)
     operands = *halves(both, args.interleaved), weights[:, None], inner
@@ -123,7 +125,8 @@ def gradients(
     if wanted[4]:
         found[4] = of_weights.view(-1).index_select(0, rows).view(args.weights.shape)
         if args.down_bias is not None:
-            found[4] += _ops.linear.default(grad, args.down_bias).gather(1, args.index.long())
+            of_bias = _ops.mm.dtype(grad, args.down_bias.T, torch.float32)
+            found[4] = (found[4] + of_bias.gather(1, args.index.long())).to(args.weights.dtype)
     if wanted[6]:
         found[6] = sum_rows(gathered, ends, weights)
     del gathered, inner, operands
