@@ -24,7 +24,7 @@ SUMMARIES = {
     "random": "reductions and products of random shapes, which check the planners' thresholds",
     "host": "host time of a call, and of a new shape",
     "first-call": "a new process's first calls",
-    "models": "whole models; all at once they take 16 cores and over 80 GB",
+    "models": "whole models; they take 16 cores and most of an 80 GB card",
 }
 KERNELS: dict[str, tuple[Callable[[], list[Case]], tuple[str, ...]]] = {
     "cases": (kernels.all_cases, contenders.PEERS),

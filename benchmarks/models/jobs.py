@@ -1,6 +1,6 @@
 """Times whole models with each way in, beside the peers.
 
-The libraries are imported once. Then each job gets a forked process, and they all prepare at once.
+The libraries are imported once. Each job gets a forked process, and a wave prepares at once.
 """
 
 import multiprocessing
@@ -16,10 +16,12 @@ from ..results import Row
 from . import curve, measuring, targets
 from .contenders import ALONE, COMPILED
 from .measuring import Job
-from .steps import HOST_BOUND, STEPS, WORKLOADS
+from .steps import STEPS, WORKLOADS
 from .turns import Turns
 
 CURVE = "curve"
+WAVE = 10
+"""Jobs. While it waits, each keeps a CUDA context on the card, and one that compiles its model."""
 
 
 def groups_for(only: str) -> list[tuple[str, list[str]]]:
@@ -76,9 +78,10 @@ def measure(only: str, tiny: bool) -> Iterator[Row]:
     """In the end it prints the targets that can be judged."""
     groups, rows = groups_for(only), []
     with tempfile.TemporaryDirectory() as folder:
-        turns = Turns([name in HOST_BOUND for name, _ in groups], Path(folder))
-        for row in run([Job(i, *group, tiny, turns) for i, group in enumerate(groups)]):
-            rows.append(row | {"case": f"{row['workload']} {row['contender']}"})
-            yield rows[-1]
+        for wave in (groups[start : start + WAVE] for start in range(0, len(groups), WAVE)):
+            turns = Turns(len(wave), Path(folder))
+            for row in run([Job(i, *group, tiny, turns) for i, group in enumerate(wave)]):
+                rows.append(row | {"case": f"{row['workload']} {row['contender']}"})
+                yield rows[-1]
     for verdict in targets.verdicts(rows):
         print(f"{'ok' if verdict.is_met else 'MISS':>4} {verdict}", flush=True)

@@ -125,5 +125,3 @@ STEPS = {
     "sampling": Workload(_qwen3, _sampling, _UNCOMPILED),
 }
 WORKLOADS = PASSES | STEPS
-HOST_BOUND = {"gpt2", "decode", "decode-graph", *STEPS} - {"llama-step", "moe-step"}
-"""Their steps take up to twice as long while other processes keep the cores busy."""

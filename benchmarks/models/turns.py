@@ -3,7 +3,6 @@
 import contextlib
 import multiprocessing
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -13,14 +12,13 @@ POLL = 0.02
 
 
 class Turns:
-    """Jobs go in the order of their numbers, among those that wait, once none is rehearsing.
+    """Jobs are timed in the order of their numbers, once none is rehearsing or compiling.
 
-    A job that the host's speed bounds also waits until none is compiling.
+    A step takes up to twice as long while other processes keep the cores busy.
     """
 
-    def __init__(self, host_bound: Sequence[bool], folder: Path) -> None:
-        self._host_bound = host_bound
-        self._states = multiprocessing.RawArray("b", [REHEARSING] * len(host_bound))
+    def __init__(self, count: int, folder: Path) -> None:
+        self._states = multiprocessing.RawArray("b", [REHEARSING] * count)
         self._path = folder / "gpu.lock"
         self._lock: FileLock | None = None
 
@@ -43,9 +41,4 @@ class Turns:
 
     def _is_next(self, job: int) -> bool:
         states = self._states[:]
-        ready = [
-            other
-            for other, state in enumerate(states)
-            if state == WAITING and not (self._host_bound[other] and COMPILING in states)
-        ]
-        return REHEARSING not in states and ready[:1] == [job]
+        return not {REHEARSING, COMPILING} & set(states) and states.index(WAITING) == job
