@@ -49,7 +49,8 @@ def _by_size(rows: Sequence[Row], pattern: str, is_odd: bool) -> dict[int, Row]:
 
 def _legend(figure: Figure) -> None:
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    figure.legend(handles, labels, loc="outside lower center", ncols=min(len(labels), 6))
+    columns = len(labels) if len(labels) <= MAX_LEVEL_LABELS else -(-len(labels) // 2)
+    figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 
 def bandwidth(figure: Figure, results: Results) -> None:

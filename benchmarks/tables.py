@@ -180,7 +180,7 @@ def models(results: Results) -> str:
     lines = [
         [name, *[cell(workload, way) for way in ways]]
         for workload, name in WORKLOAD_NAMES.items()
-        if (workload, "eager") in timed
+        if any((workload, way) in timed for way in ways)
     ]
     verdicts = list(targets.verdicts(rows))
     missed = [f"- {verdict}" for verdict in verdicts if not verdict.is_met]
@@ -191,7 +191,7 @@ def models(results: Results) -> str:
 
 def training(results: Results) -> str:
     rows = {row["contender"]: row for row in results.of("models") if "distance" in row}
-    return "Its mean distance from the f32 loss is {:.4f} with `patch`, and {:.4f} without.".format(
+    return "Its mean distance from the f32 loss is {:.5f} with `patch`, and {:.5f} without.".format(
         *[rows[way]["distance"] for way in ("patch", "eager")]
     )
 
