@@ -31,7 +31,8 @@ def test_an_installed_wheel_runs_the_demo_and_builds_its_launcher(tmp_path):
     zipfile.ZipFile(wheel).extractall(site)
 
     def output_of(*arguments):
-        env = os.environ | {"PYTHONPATH": str(site), "TILEOPS_CACHE_DIR": str(tmp_path / "cache")}
+        path = os.pathsep.join([str(site), os.environ.get("PYTHONPATH", "")])
+        env = os.environ | {"PYTHONPATH": path, "TILEOPS_CACHE_DIR": str(tmp_path / "cache")}
         return subprocess.check_output([sys.executable, *arguments], cwd=site, env=env, text=True)
 
     where = "from torch_tileops.runtime import build; print(build._sources())"

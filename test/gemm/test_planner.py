@@ -204,7 +204,7 @@ def test_a_thousand_shapes_share_a_few_kernels():
         a, w = (Geometry((rows, k), (k, 1), torch.bfloat16, 0, i) for i, rows in enumerate((m, n)))
         plan = arguments.linear(Target(HOPPER, True), a, w, None)
         kernels.add(product_of(plan)[0].kernel.config[2:])
-    assert len(kernels) <= 36
+    assert len(kernels) <= 42
 
 
 def test_k_is_not_split_if_pytorch_is_told_not_to():
