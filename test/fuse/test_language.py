@@ -273,3 +273,18 @@ def test_a_result_has_eagers_strides(graphs):
 
     x = torch.randn(B, 4, T, N, device=graphs).transpose(1, 2)
     assert [y.stride() for y in tileops.fuse(function)(x)] == [y.stride() for y in function(x)]
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, low, high, limit: x.clamp(-limit, limit) + x.clamp(1, 1) + x.clamp(1, 0),
+        lambda x, low, high, limit: x.clamp_min(low) + 2 * x.clamp(max=high),
+        lambda x, low, high, limit: x.clamp(low, high),
+        lambda x, low, high, limit: F.elu(x.clamp_min(-limit) * 0) + F.celu(low * 0, 0.5),
+    ],
+)
+def test_a_value_at_a_bound_has_the_gradient_of_this_release_of_pytorch(function, graphs):
+    steps = torch.tensor([-1.0, 0, 1, 2], device=graphs)
+    x, low, high = torch.cartesian_prod(steps, steps, steps).T
+    check_fused(function, *[y.clone().requires_grad_() for y in (x, low, high)], 1.0)

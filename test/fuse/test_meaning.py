@@ -199,6 +199,7 @@ UNFUSABLE = {
     "call of random": lambda x: x + 0 * random.random(),
     "call of append": lambda x: (CALLS.append(1), x * 2)[1],
     "autograd.Function": Reversed.apply,
+    "custom autograd.Function": functools.partial(Reversed.apply),
     "ndarray": lambda x: x * TABLE[0],
     "in-place add": lambda x: x.detach().add_(0),
     "view of an argument": lambda x: (x * 2, x[None]),

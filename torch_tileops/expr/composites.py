@@ -16,6 +16,7 @@ from ..runtime.compat import legacy_reduction
 from ..runtime.operands import widened
 from . import intrinsics
 from .intrinsics import derived, narrowed, primitive, share, take, wide
+from .operations import CLAMP_SPLITS_TIES
 from .refusal import refuse
 
 Function = Callable[..., Any]
@@ -53,12 +54,13 @@ def _softplus(x: Tensor, beta: float = 1, threshold: float = 20) -> Tensor:
     return torch.where(x * beta > threshold, x, primitive("softplus", x * beta) / beta)
 
 
-def _elu(x: Tensor, alpha: float = 1.0) -> Tensor:
-    return torch.where(x > 0, x, alpha * x.clamp_max(0).expm1())
+def _elu(x: Tensor, alpha: float = 1.0, divisor: float | None = None) -> Tensor:
+    below = torch.where(x > 0, 0, x)
+    return torch.where(x > 0, x, alpha * (below if divisor is None else below / divisor).expm1())
 
 
 def _hardtanh(x: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
-    """Unlike `clamp`, it has no gradient at the ends."""
+    """It has no gradient at the ends, whatever `clamp` has."""
     return torch.where(x <= min_val, min_val, torch.where(x >= max_val, max_val, x))
 
 
@@ -73,7 +75,7 @@ _ACTIVATIONS: dict[str, Function] = {
     "log_sigmoid": lambda x: -primitive("softplus", -x),
     "leaky_relu": lambda x, negative_slope=0.01: torch.where(x > 0, x, x * negative_slope),
     "elu": _elu,
-    "celu": lambda x, alpha=1.0: torch.where(x > 0, x, alpha * (x.clamp_max(0) / alpha).expm1()),
+    "celu": lambda x, alpha=1.0: _elu(x, alpha, alpha),
     "selu": lambda x: 1.0507009873554805 * _elu(x, 1.6732632423543772),
     "mish": lambda x: x * primitive("softplus", x).tanh(),
     "hardtanh": _hardtanh,
@@ -104,8 +106,15 @@ def glu(input: Tensor, dim: int = -1) -> Tensor:
 
 @composite("clamp", "clip")
 def clamp(input: Tensor, min: Any = None, max: Any = None) -> Tensor:
-    input = input if min is None else input.clamp_min(min)
-    return input if max is None else input.clamp_max(max)
+    y = input if min is None else input.clamp_min(min)
+    y = y if max is None else y.clamp_max(max)
+    if not (isinstance(min, Tensor) and isinstance(max, Tensor)):
+        return y
+    # The rest changes no value. It gives eager's gradients where the bounds are equal.
+    if not CLAMP_SPLITS_TIES:
+        return torch.where((min == max) & (input < min), y.detach(), y) if min.requires_grad else y
+    whole = torch.where(input < min, min, torch.where(input > max, max, input))
+    return torch.where((min == max) | input.isnan(), whole, y)
 
 
 @composite()

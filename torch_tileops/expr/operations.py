@@ -19,6 +19,9 @@ from torch.nn import functional as F
 from ..runtime import compat
 from .graph import Node, Term
 
+CLAMP_SPLITS_TIES = torch.__version__ >= "2.14"
+"""Then a value at a bound shares its gradient with a tensor, and gets none beside a number."""
+
 
 class Rule(enum.Enum):
     """The dtype that operands are converted to, and that of the result."""
@@ -103,6 +106,11 @@ def _d_power(f: Any, g: Term, y: Term, base: Term, exponent: Term) -> Sequence[T
 def _d_extremum(beats: str, f: Any, g: Term, y: Term, a: Term, b: Term) -> Sequence[Term]:
     share = f("where", f("eq", a, b), g * 0.5, g)
     return f("where", f(beats, b, a), 0, share), f("where", f(beats, a, b), 0, share)
+
+
+def _d_clamp(beats: str, f: Any, g: Term, y: Term, x: Term, bound: Term) -> Sequence[Term]:
+    passes = f(beats if CLAMP_SPLITS_TIES else {"gt": "ge", "lt": "le"}[beats], x, bound)
+    return f("where", passes, g, 0), f("where", f(beats, bound, x), g, 0)
 
 
 def _d_row_extremum(f: Any, g: Term, y: Term, x: Term) -> Sequence[Term]:
@@ -271,18 +279,8 @@ OPERATIONS: dict[str, Operation] = {
     ),
     "maximum": _Op(Rule.PROMOTE, torch.maximum, _own("maximum"), partial(_d_extremum, "gt")),
     "minimum": _Op(Rule.PROMOTE, torch.minimum, _own("minimum"), partial(_d_extremum, "lt")),
-    "clamp_min": _Op(
-        Rule.PROMOTE,
-        torch.clamp_min,
-        _own("maximum"),
-        lambda f, g, y, x, low: (f("where", x >= low, g, 0), f("where", x < low, g, 0)),
-    ),
-    "clamp_max": _Op(
-        Rule.PROMOTE,
-        torch.clamp_max,
-        _own("minimum"),
-        lambda f, g, y, x, high: (f("where", x <= high, g, 0), f("where", x > high, g, 0)),
-    ),
+    "clamp_min": _Op(Rule.PROMOTE, torch.clamp_min, _own("maximum"), partial(_d_clamp, "gt")),
+    "clamp_max": _Op(Rule.PROMOTE, torch.clamp_max, _own("minimum"), partial(_d_clamp, "lt")),
     # Bits and truth values.
     "bitwise_and": _Op(Rule.BITWISE, operator.and_, _plain(operator.and_)),
     "bitwise_or": _Op(Rule.BITWISE, operator.or_, _plain(operator.or_)),

@@ -29,6 +29,7 @@ TRUSTED = (
     *"abc enum typing contextlib collections.abc".split(),
 )
 """Modules whose code neither reads nor changes anything that matters, but through the tracer."""
+CUSTOM_FUNCTION = "a custom autograd.Function"
 UNWATCHED = ("__getattr__", "__init__")
 """Of `nn.Module`. The reader follows attributes itself, and a module that is made has no past."""
 PURE_MODULES = ("torch", "math", "_operator", "_functools", *compat.NAMESPACES)
@@ -94,8 +95,9 @@ class Watch:
             module = frame.f_globals.get("__name__", "")
             if module == nn.Module.__module__ and code.co_name in UNWATCHED:
                 return
-            if module == torch.autograd.Function.__module__:
-                refuse("a custom autograd.Function")
+            # From PyTorch 2.14 on, `apply` is native, and another native function can hide it.
+            if module == torch.autograd.Function.__module__ or compat.is_in_custom_function():
+                refuse(CUSTOM_FUNCTION)
             if not _is_trusted(module):
                 change = _read(code).change
                 if change and module != nn.Module.__module__:  # It only keeps track of hooks.
@@ -105,6 +107,8 @@ class Watch:
 
     def _check(self, callee: Any) -> None:
         owner, name = getattr(callee, "__self__", None), callee.__name__
+        if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+            refuse(CUSTOM_FUNCTION)
         if isinstance(owner, list | dict | set):
             if name in PURE_METHODS or id(owner) not in Reader(self, (), (), ()).seen:
                 return

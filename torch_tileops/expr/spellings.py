@@ -11,7 +11,7 @@ from ..runtime import compat
 from ..runtime.operands import HALVES, widened
 from .composites import dims_of
 from .numbers import pinned
-from .operations import COMPARISONS, DIVISIONS, FAST, GELUS, ROUNDINGS
+from .operations import CLAMP_SPLITS_TIES, COMPARISONS, DIVISIONS, FAST, GELUS, ROUNDINGS
 from .recording import Recording, Reduction
 from .refusal import refuse
 
@@ -73,6 +73,8 @@ def _where(r: Recording, condition: Tensor, input: Any, other: Any) -> Tensor:
 
 def _clamp(op: str, r: Recording, input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     (bound,) = *args, *kwargs.values()
+    if CLAMP_SPLITS_TIES and isinstance(bound, Tensor):
+        op = "maximum" if op == "clamp_min" else "minimum"
     y = r.apply(op, input, bound)
     r.limit(bound, widened(y.dtype) if y.is_floating_point() else y.dtype)
     return y

@@ -59,7 +59,7 @@ PLUMBING = tuple(
 """Python modules through which calls pass on their way to an op."""
 NAMESPACES = ("torch._C._nn", "torch._C._linalg", "torch._C._special")
 """Native modules that hold ops and nothing else."""
-QUERIES = ("_get_tracing_state", "_set_grad_enabled")
+QUERIES = ("_get_tracing_state", "_is_tracing", "_set_grad_enabled")
 """Harmless native functions that PyTorch's own Python code calls."""
 
 
@@ -86,6 +86,11 @@ def is_batched(x: Tensor) -> bool:
 def is_transformed() -> bool:
     """Whether `torch.func` or forward-mode differentiation is at work."""
     return _C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def is_in_custom_function() -> bool:
+    """Whether the `forward` of an `autograd.Function` is running, which turns forward mode off."""
+    return not _C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
 def base_of(x: Tensor) -> Tensor:

@@ -134,7 +134,8 @@ class Static(nn.Module):
 def test_modules_that_are_not_plain_python_are_left():
     lazy = ScaleNorm()
     lazy.gain = nn.parameter.UninitializedParameter()
-    scripted, graph = torch.jit.script(SquaredReLU()), torch.fx.symbolic_trace(SquaredReLU())
+    script = getattr(torch.jit, "script", torch.fx.symbolic_trace)  # It is gone in PyTorch 2.16.
+    scripted, graph = script(SquaredReLU()), torch.fx.symbolic_trace(SquaredReLU())
     model = nn.Sequential(nn.LayerNorm(4), scripted, graph, Static(), lazy)
     assert tileops.patch(model).replaced == {"0": "layer_norm"}
     assert model[:4](torch.randn(2, 4)).shape == (2, 4)

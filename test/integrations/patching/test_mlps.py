@@ -131,6 +131,7 @@ def test_nested_inputs_jit_traces_and_missing_weights_work_as_before():
     x = torch.randn(2, 1, 32).bfloat16()
     with evaluating():
         assert torch.equal(patched(torch.nested.nested_tensor(list(x)))[1], module(x)[1])
-        assert torch.equal(torch.jit.trace(patched, x)(x), module(x))
+        if hasattr(torch.jit, "trace"):  # It is gone in PyTorch 2.16.
+            assert torch.equal(torch.jit.trace(patched, x)(x), module(x))
     module[0].weight = None
     assert not tileops.patch(module).replaced
