@@ -35,7 +35,7 @@ class _Halves:
     def __getitem__(self, index: Any) -> Tensor:
         if not self.is_interleaved or index not in (EVEN, ODD):
             raise TypeError("these are not the halves")
-        return self.halves[index == ODD]
+        return self.halves[1 if index == ODD else 0]
 
 
 def _gate(experts: Any, is_interleaved: bool, gate: Tensor, up: Tensor) -> Any:
