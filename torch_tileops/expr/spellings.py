@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..runtime import compat
 from ..runtime.operands import HALVES, widened
-from .composites import dims_of
+from .composites.rows import dims_of
 from .numbers import pinned
 from .operations import CLAMP_SPLITS_TIES, COMPARISONS, DIVISIONS, FAST, GELUS, ROUNDINGS
 from .recording import Recording, Reduction

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..expr.composites import NOT_A_CLASS, affine, standardised
+from ..expr.composites.losses import NOT_A_CLASS
+from ..expr.composites.rows import affine, standardised
 from ..expr.intrinsics import LAST, columns, in_groups, primitive, share, sum_exp, take, wide
 
 Results = dict[str, Tensor]
