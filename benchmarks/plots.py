@@ -16,6 +16,7 @@ from .tables import WAYS, WORKLOAD_NAMES, peer_name
 COLOURS = dict(zip((OURS, *PEERS), ("C3", "C7", "C9", "C0", "C5", "C2", "C1"), strict=True))
 WAY_COLOURS = dict(zip(WAYS, ("C7", "C1", "C6", "C3", "C2", "C0", "C4", "C5"), strict=True))
 MAX_LEVEL_LABELS = 6
+MAX_LEGEND_COLUMNS = 6
 STYLE: Any = {
     "axes.spines.top": False,
     "axes.spines.right": False,
@@ -49,7 +50,7 @@ def _by_size(rows: Sequence[Row], pattern: str, is_odd: bool) -> dict[int, Row]:
 
 def _legend(figure: Figure) -> None:
     handles, labels = figure.axes[0].get_legend_handles_labels()
-    columns = len(labels) if len(labels) <= MAX_LEVEL_LABELS else -(-len(labels) // 2)
+    columns = len(labels) if len(labels) <= MAX_LEGEND_COLUMNS else -(-len(labels) // 2)
     figure.legend(handles, labels, loc="outside lower center", ncols=columns)
 
 

@@ -55,9 +55,8 @@ def _files_of(module: str) -> Iterator[Path]:
         yield from _files([ROOT.joinpath(*inner)])
     else:
         yield from ROOT.rglob("*.py")
-        if own := getattr(
-            importlib.import_module(module), "__file__", None
-        ):  # A notebook has none.
+        own = getattr(importlib.import_module(module), "__file__", None)  # A notebook has none.
+        if own:
             yield Path(own).resolve()
 
 
