@@ -269,3 +269,35 @@ def test_a_gradient_op_that_is_declared_while_the_backward_is_traced_compiles(de
     assert len(taken) == 1
     for ours, eager in zip(*found, strict=True):
         assert (ours - eager).float().norm() < 0.02 * eager.float().norm()
+
+
+def test_a_second_process_runs_the_graphs_that_the_first_one_cached(device):
+    code = f"""
+        import torch, torch_tileops as tileops
+        from torch._dynamo.utils import counters
+        from integrations.test_backend import *
+        from support.entries import ENTRIES, example
+
+        rewriting.gpu_of = lambda device: TYPICAL_GPUS[90]
+        regions.MIN_MULTIPLIES = regions.MIN_CLASSES = 0
+
+        def gradient(function, x, *rest):
+            return torch.autograd.grad(function(x, *rest).float().square().sum(), x)[0].float()
+
+        calls = [
+            (mlp, tensors([(96, 64), (256, 64), (256, 64), (64, 256)], "{device}")),
+            (loss_on_head, tensors([(96, 64), (300, 64), (96,)], "{device}")),
+        ]
+        for entry in ENTRIES:  # These declare further ops as they run.
+            if entry.name in ("quantized_linear", "moe", "linear_cross_entropy"):
+                ours, _, x = example(entry, "{device}", BF16)
+                calls.append((ours, [x.requires_grad_()]))
+        for function, args in calls:
+            compiled = torch.compile(function, backend=tileops.backend, fullgraph=True)
+            ours, eager = gradient(compiled, *args), gradient(function, *args)
+            assert (ours - eager).norm() < 0.02 * eager.norm()
+        print("regions:", ops_in(tileops.backend.rewritten).count("fuse"))
+        print("new code:", counters["inductor"]["fxgraph_cache_miss"])
+    """
+    run_python(code)
+    assert "regions: 2\nnew code: 0\n" in run_python(code)

@@ -29,14 +29,18 @@ class Backend:
         mode: str | None = None,
         options: dict[str, Any] | None = None,
     ) -> Callable[..., Any]:
-        from . import inductor, rewriting
+        from . import inductor, regions, rewriting
 
         compiler = compat.inductor_compiler(mode, options)
         inductor.prepare()
         for line in rewriting.rewrite(graph):
             log.info(line)
             self.rewritten.append(line)
-        return compiler(graph, example_inputs)
+        if not regions.is_differentiated(graph):
+            return compiler(graph, example_inputs)
+        # Tracing a region's backward declares the ops that it calls, so it must not be skipped.
+        with compat.without_cached_traces():
+            return compiler(graph, example_inputs)
 
     def reset(self) -> None:
         """Called by `torch.compiler.reset`."""

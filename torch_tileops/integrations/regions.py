@@ -26,7 +26,7 @@ from ..runtime.plan import Plan
 from ..sequencing import Call, sequence
 from . import graphs
 
-LABEL = "fuse_compiled"
+LABEL, HAS_GRADIENT = "fuse_compiled", "tileops_has_gradient"
 MIN_MULTIPLIES = 2**30
 """A smaller product saves less time on the GPU than the call of an op costs the host."""
 MIN_CLASSES = 8192
@@ -49,6 +49,11 @@ def rewrite(module: GraphModule, gpu_of: Any) -> list[str]:
                 region.replace()
                 break
     return lines
+
+
+def is_differentiated(module: GraphModule) -> bool:
+    """Whether a region that `rewrite` took from this graph has a gradient."""
+    return any(node.meta.get(HAS_GRADIENT) for node in module.graph.nodes)
 
 
 def _name(node: Node) -> str:
@@ -200,7 +205,7 @@ class _Region:
         with graph.inserting_before(self.nodes[-1]):
             nodes = _run(self.calls, {id(x): node for node, x in self.given.items()}, call, item)
         for old, result in zip(self.outputs, self.results, strict=True):
-            nodes[id(result)].meta.update(old.meta)
+            nodes[id(result)].meta.update(old.meta | {HAS_GRADIENT: result.requires_grad})
             old.replace_all_uses_with(nodes[id(result)])
         for node in reversed(self.nodes):
             graph.erase_node(node)

@@ -12,6 +12,7 @@ from torch._library import simple_registry
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
+from torch.fx._symbolic_trace import is_fx_symbolic_tracing as is_fx_tracing
 from torch.nn._reduction import legacy_get_string as legacy_reduction
 from torch.nn.modules import module as module_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -22,6 +23,7 @@ __all__ = [
     "FakeTensor",
     "FunctionalTensor",
     "dispatch_modes",
+    "is_fx_tracing",
     "legacy_reduction",
     "tree_flatten",
     "tree_leaves",
@@ -38,6 +40,8 @@ below_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBel
 without_subclasses: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunctionSubclass
 keeps_graph: Callable[[], bool] = _C._autograd._get_current_graph_task_keep_graph
 """Whether the backward pass that is running has `retain_graph`."""
+is_jit_tracing: Callable[[], bool] = _C._is_tracing
+"""`torch.jit.is_tracing`, in a third of the time."""
 parse_schema = _C.parse_schema
 is_view: Callable[[Tensor], bool] = Tensor._is_view
 wrapper_subclass: Any = Tensor._make_wrapper_subclass
@@ -161,6 +165,15 @@ def inductor(module: str) -> Any:
 
 def inductor_compiler(mode: str | None, options: dict[str, Any] | None) -> Any:
     return torch._TorchCompileInductorWrapper(mode, options, None)
+
+
+def without_cached_traces() -> AbstractContextManager[None]:
+    """AOTAutograd traces every graph. Inductor still finds the code for it in its own cache."""
+    config: Any = importlib.import_module("torch._functorch.config")
+    patch: AbstractContextManager[None] = config.patch(
+        enable_autograd_cache=False, enable_remote_autograd_cache=False
+    )
+    return patch
 
 
 def has_hooks(module: nn.Module) -> bool:
