@@ -10,6 +10,7 @@ from typing import Any, ParamSpec, TypeVar
 from torch.compiler import is_dynamo_compiling
 
 from .expr import is_being_traced, tracers
+from .runtime.compat import is_fx_tracing, is_jit_tracing
 from .runtime.op import Deferred
 
 MAX_READERS, MAX_ENTRIES = 32, 1024
@@ -69,6 +70,9 @@ def _decorated(function: Callable[P, R], form: str) -> Callable[P, R]:
     def fused(*args: Any, **kwargs: Any) -> Any:
         # While Dynamo traces, no op can be defined. Inductor fuses the steps itself.
         if is_dynamo_compiling() or (tracers and is_being_traced()):
+            return function(*args, **kwargs)
+        # A recorded graph may be saved, and the op of a fused function exists only in this process.
+        if is_jit_tracing() or is_fx_tracing():
             return function(*args, **kwargs)
         for read, entries, _ in cache.readers:
             found = read(args, kwargs)

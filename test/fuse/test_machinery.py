@@ -1,6 +1,7 @@
 """Fused functions on every route, and under PyTorch's machinery."""
 
 import gc
+import re
 import shutil
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ import torch
 from rowwise.checks import needs_arch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn import functional as F
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -133,6 +135,39 @@ def test_it_compiles_whole_and_once_for_all_sizes(function, device):
         args = arguments(function, rows, 40, device)
         torch.testing.assert_close(*(with_gradients(f, *args) for f in (compiled, function)))
     assert counter.frame_count == 1
+
+
+def record_with_jit(function, args):
+    if not hasattr(torch.jit, "trace"):
+        pytest.skip("it is gone in PyTorch 2.16")
+    traced = torch.jit.trace(function, args)
+    return traced, str(traced.inlined_graph)
+
+
+def record_with_fx(function, args):
+    traced = torch.fx.symbolic_trace(lambda x: function(x))
+    return traced, traced.code
+
+
+def record_with_make_fx(function, args):
+    traced = make_fx(function)(*args)
+    return traced, traced.code
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("record", [record_with_jit, record_with_fx, record_with_make_fx])
+@pytest.mark.parametrize(
+    ("decorator", "function"),
+    [(tileops.fuse, lambda x: x.softmax(-1) * x), (tileops.pointwise, lambda x: x.tanh() * x)],
+    ids=["fuse", "pointwise"],
+)
+def test_a_recorded_graph_holds_no_op_of_this_process(decorator, function, record, graphs):
+    fused, (x, other) = decorator(function), [torch.randn(n, 40, device=graphs) for n in (4, 7)]
+    check_fused(function, x.requires_grad_(), decorator=lambda _: fused, slack=2)
+    traced, text = record(lambda x: fused(x), (x,))
+    assert not re.search(r"tileops[.:]+_", text)
+    other.requires_grad_()
+    torch.testing.assert_close(with_gradients(traced, other), with_gradients(function, other))
 
 
 @each_function

@@ -72,7 +72,7 @@ def _can_fuse(module: nn.Module, parts: Parts, x: Any) -> bool:
     children: list[Any] = list(module.children())
     if type(x) is not Tensor or x.dim() < 2 or not fusing.has_kernels(x.device):
         return False
-    if x.is_nested or x.layout is not torch.strided or torch.jit.is_tracing():
+    if x.is_nested or x.layout is not torch.strided:
         return False
     if len(children) != len(parts):
         return False
