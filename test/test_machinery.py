@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import re
 import weakref
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import checkpoint
@@ -52,6 +54,8 @@ def test_opcheck_passes(entry, device):
         checks = ["test_autograd_registration", "test_faketensor", "test_aot_dispatch_dynamic"]
         if entry.name != "scaled_mm":  # It compares arguments by arithmetic that fp8 lacks.
             checks.append("test_schema")
+        if op.name().endswith("_forward"):  # The gradient belongs to the op that called it.
+            args = tree_map_only(torch.Tensor, torch.Tensor.detach, args)
         torch.library.opcheck(op, args, kwargs, test_utils=checks)
 
 
@@ -118,6 +122,27 @@ def test_it_exports(entry, device):
     program = torch.export.export(module, (x,))
     assert "torch.ops.tileops" in str(program)
     assert_close(program.module()(x), ours(x))
+
+
+@each_entry
+def test_a_graph_from_make_fx_loses_no_gradient_in_silence(entry, device):
+    ours, _, x = differentiable_example(entry, device)
+
+    def residual(x):
+        return ours(x) + x.sum()
+
+    def gradient(function):
+        return torch.autograd.grad(function(x), x)
+
+    assert_close(gradient(make_fx(residual, pre_dispatch=True)(x)), gradient(residual))
+    assert_close(gradient(torch.no_grad()(make_fx(residual))(x)), gradient(residual))
+    below_autograd = make_fx(residual)(x)
+    assert_close(below_autograd(x), residual(x))
+    if re.search(r"tileops\._\w+_forward", below_autograd.code):
+        with pytest.raises(RuntimeError, match=f"tileops.{entry.name} has no gradient"):
+            gradient(below_autograd)
+    else:
+        assert_close(gradient(below_autograd), gradient(residual))
 
 
 @each_entry

@@ -15,6 +15,7 @@ from .op import Op
 
 def kernel_for(op: Op) -> Callable[..., Any]:
     gradient = op.gradient
+    is_part = op.name.startswith("_") and not gradient
 
     def kernel(*args: Any) -> Any:
         tensors = tensors_in(args)
@@ -33,10 +34,33 @@ def kernel_for(op: Op) -> Callable[..., Any]:
             if gradient.applies and not gradient.applies(*args):
                 return fall_back(op, args)
             return _function_for(op).apply(*args)
+        if is_part and torch.is_grad_enabled() and any(t.requires_grad for t in tensors):
+            if not op.formal_schema.returns:  # Autograd must see what it writes.
+                return op.eager(*args)
+            results = _Part.apply(op, args, *tensors)
+            return list(results) if op.schema.endswith("[]") else results
         with below_autograd():
             return op.call(*args)
 
     return kernel
+
+
+class _Part(torch.autograd.Function):
+    """A part of another op's forward or backward. It meets autograd only in a graph that `make_fx`
+    recorded, where its results would otherwise count as constants."""
+
+    @staticmethod
+    def forward(ctx: Any, op: Op, args: tuple[Any, ...], *_: torch.Tensor) -> Any:
+        ctx.name = op.counted_as(args)
+        results = op.call(*args)
+        return tuple(results) if isinstance(results, list) else results
+
+    @staticmethod
+    def backward(ctx: Any, *_: Any) -> Any:
+        raise RuntimeError(
+            f"tileops.{ctx.name} has no gradient in a graph that was recorded below autograd. "
+            "Record it with make_fx(..., pre_dispatch=True), torch.export or under torch.no_grad()"
+        )
 
 
 def _needs_eager_formulas(tensor: torch.Tensor) -> bool:
