@@ -81,11 +81,18 @@ CUBLAS_RATES = {1: (1.48e6, 72e6), 2: (2.35e6, 128e6)}
 """Bytes and multiplications per microsecond, by whether all its lines start on 4 bytes."""
 
 
-def _memory(p: Problem, rates: Rates = RATES, down: float = 1, across: int = 1) -> float:
-    read = p.a.bytes * (1 + rates.reread * (1 - 1 / across))
+def _memory_model(p: Problem, rates: Rates = RATES) -> Callable[[float, int], float]:
+    """A function of the clusters down and across the result."""
     used = p.typical[0] / p.b.matrices if p.grouping == ALONG_M else 1
-    read += p.b.bytes * used * len(p.bs) * (1 + rates.reread * (1 - 1 / down))
-    return read * rates.read + p.batch * p.m * p.n * p.element_bytes * rates.write
+    of_a, of_b = p.a.bytes, p.b.bytes * used * len(p.bs)
+    writing = p.batch * p.m * p.n * p.element_bytes * rates.write
+
+    def estimate(down: float, across: int) -> float:
+        read = of_a * (1 + rates.reread * (1 - 1 / across))
+        read += of_b * (1 + rates.reread * (1 - 1 / down))
+        return read * rates.read + writing
+
+    return estimate
 
 
 def _merge(p: Problem, splits: int, rates: Rates = RATES) -> float:
@@ -107,7 +114,7 @@ def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling]
         for x in (p.a, p.b)
     ]
     element = rates.store * p.element_bytes + INSTRUCTION * _instructions(p.formula)
-    memory = functools.cache(functools.partial(_memory, p, rates))
+    memory = _memory_model(p, rates)
 
     def estimate(tiling: Tiling) -> float:
         _, tile, width, splits, (pair_m, pair_n), (rows, columns, lines, _, turns), _ = tiling
@@ -151,7 +158,7 @@ def wmma(gpu: Gpu, p: Problem, step: float, depth: int, items: int, splits: int)
         * (ceil_div(p.typical[2], depth * splits) + WMMA_EXTRA_STEPS)
         * step
     )
-    memory, slowdown = _memory(p), 1.0
+    memory, slowdown = _memory_model(p)(1, 1), 1.0
     if not p.is_aligned:
         if splits == 1:
             slowdown = WMMA_UNSPLIT_FACTOR

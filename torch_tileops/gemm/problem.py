@@ -49,7 +49,8 @@ class Matrix(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         """Whether TMA and `cp.async` can read it in place, or have nothing to read."""
-        line, matrix = self.line_stride * self.itemsize, self.batch_stride * self.itemsize
+        itemsize = self.dtype.itemsize
+        line, matrix = self.line_stride * itemsize, self.batch_stride * itemsize
         return not (self.lines and self.length) or (
             self.element_stride == 1
             and (self.misalignment | line | matrix) % VECTOR_BYTES == 0
@@ -207,9 +208,8 @@ def matrix_of(
         )
 
     along_k = view(True, rows, k, row_stride, k_stride)
+    if must_be_k_major or (must_be_k_major is None and along_k.is_aligned):
+        return along_k
     along_rows = view(False, k, rows, k_stride, row_stride)
-    if must_be_k_major is not None or along_k.is_aligned:
-        return along_rows if must_be_k_major is False else along_k
-    if along_rows.is_aligned or (rows > 1 and (k == 1 or row_stride < k_stride)):
-        return along_rows
-    return along_k
+    is_nearer = rows > 1 and (k == 1 or row_stride < k_stride)
+    return along_rows if must_be_k_major is False or along_rows.is_aligned or is_nearer else along_k

@@ -99,11 +99,13 @@ def wgmma_options(gpu: Gpu, p: Problem, may_split: bool) -> list[Tiling]:
     shifts = not p.b.is_aligned
     usual = SHIFTING_SHAPES if shifts else SHAPES if is_usual else SHAPES[:GENERAL]
     for shape in WIDENING_SHAPES if widens else PROMOTING_SHAPES if p.promotes else usual:
+        if m <= 64 < shape.rows and not widens:
+            continue
         tile = Tile(shape.rows, shape.columns // products, shape.lines * line)
         rows, columns, depth = tile
         # MN-major tiles come in whole boxes, and a gate's two must lie side by side.
         multiple = 16 if b_is_k_major or (products == 1 and columns > line) else line
-        if columns >= 2 * max(n, 64) or columns % multiple or (m <= 64 < rows and not widens):
+        if columns >= 2 * max(n, 64) or columns % multiple:
             continue
         down, across = math.ceil(batch * p.row_tiles(rows)), ceil_div(n, columns)
         if shape.turns > 1 and down * across <= sms:
