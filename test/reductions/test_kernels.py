@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import torch_tileops as tileops
+from fuzz.guards import Guarded
 from support import FLOATS, as_tuple, offset_copy
 from support.accuracy import assert_accurate, assert_same, check_accuracy
 
@@ -98,6 +99,20 @@ def test_exact_results_equal_eagers(name, dtype, gpu):
         x = offset_copy(x.to(dtype), offset)
         results = (getattr(module, name)(x, dim=dim, **options) for module in (tileops, torch))
         assert_same(*results)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vector"), [(torch.bfloat16, 8), (torch.float32, 4), (torch.int64, 2)], ids=str
+)
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (1, 0, 2, 3), (3, 1, 2, 0)], ids=str)
+def test_columns_that_are_one_vector_wide_keep_their_outer_dimensions(order, dtype, vector, gpu):
+    x = torch.randint(-3, 4, (5, 7, 30, vector), device=gpu).to(dtype)[:, :6].permute(order)
+    for name in ("sum", "max", "argmin", "cumsum"):
+        assert tileops.explain(name, x, 2).route == "column"
+        with Guarded() as guarded:
+            ours = getattr(tileops, name)(x, 2)
+        guarded.check()
+        assert_same(ours, getattr(torch, name)(x, 2))
 
 
 @pytest.mark.parametrize("route", ["row", "xcta", "column"])

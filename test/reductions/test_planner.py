@@ -11,6 +11,7 @@ from torch_tileops.cli.precompile import kernels_of
 from torch_tileops.primitives.convert import ELEMENT_TYPES
 from torch_tileops.primitives.hardware import MAX_THREADS
 from torch_tileops.reductions import params, problem, samples, traits
+from torch_tileops.reductions.scans.planner import cumsum
 from torch_tileops.runtime.geometry import TYPICAL_GPUS, Geometry, Target, geometry_of
 from torch_tileops.runtime.plan import Plan
 
@@ -55,6 +56,8 @@ def axes_read_by(plan):
     """The axes that the first launch walks, as its parameters describe them."""
     launch = plan.launches[0]
     source, outer = launch.params.source, launch.params.source.outer
+    # The kernels look at no minor axis if the first is a spare one.
+    assert outer.minor[0].size > 1 or all(axis.size == 1 for axis in outer.minor)
     major = outer.count // torch.Size(axis.size for axis in outer.minor).numel()
     axes = [*outer.minor, (major, outer.stride, outer.out_stride), (source.length, source.step, 0)]
     if plan.route == "column":
@@ -74,6 +77,17 @@ def test_every_element_reaches_its_own_result_once():
         out_strides = [0 if dim in dims else next(kept) for dim in range(len(x.shape))]
         wanted = grid_of(x.shape, x.strides) * results + grid_of(x.shape, out_strides)
         assert torch.equal(read.sort().values, wanted.sort().values), (x, dims)
+
+
+@pytest.mark.parametrize("planner", ["sum", "cumsum"])
+def test_an_axis_that_is_one_vector_long_hides_no_other_from_the_kernel(planner):
+    x, target = geometry_of(meta(5, 7, 30, 8)[:, :6]), Target(TYPICAL_GPUS[90])
+    if planner == "sum":
+        plan = problem.accumulate("sum", "SumOps", target, x, [2], False, None)
+    else:
+        plan = cumsum(target, x, 2, None)
+    outer = plan.launches[0].params.source.outer
+    assert (outer.minor[0][:2], outer.stride, outer.count) == ((6, 240), 1680, 30)
 
 
 def test_vectors_are_aligned_and_threads_cover_the_input():

@@ -53,7 +53,8 @@ def along(x: Geometry, dim: int, out_strides: Sizes) -> tuple[Axis, list[Axis]] 
 
 
 def as_outer(axes: list[Axis]) -> Outer:
-    *minor, (size, stride, out_stride) = axes or [SPARE_AXIS]
+    """Without axes of size 1, since the kernels take one for the end of the minor axes."""
+    *minor, (size, stride, out_stride) = [x for x in axes if x.size != 1] or [SPARE_AXIS]
     count = size * math.prod([axis.size for axis in minor])
     return Outer((*minor, *[SPARE_AXIS] * (MINOR_AXES - len(minor))), stride, out_stride, count)
 
