@@ -132,6 +132,30 @@ def test_auto_mode_serves_what_eager_does_slowly(function, args, is_served):
     assert (tileops.explain(function, *args, arch="sm_90").route is not None) == is_served
 
 
+ELEMENTWISE = dict.fromkeys(("add.Tensor", "sub.Tensor", "mul.Tensor", "div.Tensor"), (2, ()))
+ELEMENTWISE |= dict.fromkeys(("silu", "gelu", "sigmoid", "tanh", "relu"), (1, ()))
+ELEMENTWISE |= {f"{name}_backward": (2, ()) for name in ("silu", "gelu", "sigmoid", "tanh")}
+ELEMENTWISE |= {"leaky_relu": (1, (0.5,)), "leaky_relu_backward": (2, (0.5, False))}
+ELEMENTWISE |= {"threshold_backward": (2, (0,))}
+
+
+@pytest.mark.parametrize("name", ELEMENTWISE)
+def test_an_elementwise_op_chooses_eagers_layout(name):
+    draw, op, (count, others) = random.Random(0), OVERRIDES[name], ELEMENTWISE[name]
+    options = {"alpha": 2} if name.startswith(("add", "sub")) else {}
+    for _ in range(300):
+        shape = [draw.choice((1, 2, 3)) for _ in range(draw.randint(2, 4))]
+        orders = [draw.sample(range(len(shape)), len(shape)) for _ in range(count)]
+        strides = [torch.empty_permuted(shape, order).stride() for order in orders]
+        strides = [[step * draw.choice((1, 1, 1, 2)) for step in own] for own in strides]
+        args = op.complete((*[meta(512).as_strided(shape, x) for x in strides], *others), options)
+        plan = dispatch.plan_call(op, args, TYPICAL_GPUS[90], Mode("force"))
+        # In float64, the CPU has no shortcuts that the GPU lacks.
+        tensors = [torch.zeros(512).double().as_strided(shape, own) for own in strides]
+        eager = getattr(aten, name.split(".")[0])(*tensors, *others, **options)
+        assert plan.outputs[0].strides == eager.stride(), (shape, strides)
+
+
 def test_cat_chooses_eagers_layout():
     draw = random.Random(0)
     for _ in range(300):

@@ -7,10 +7,14 @@ from ..expr.functions import expression_of
 from ..expr.graph import Expression
 from ..runtime.dims import coalesce
 from ..runtime.geometry import Geometry, Scalar, Target
+from ..runtime.layout import Layout, result_layout
 from ..runtime.operands import FLOATS
 from ..runtime.plan import Decline, Plan
 from .ops import CALLS
 from .planner import Input, kind_of, plan_expression
+
+FOLLOW_THE_INPUT = ("relu_backward", "leaky_relu_backward")
+"""In eager, their results' layout follows the input first, and the others' the gradient."""
 
 
 def arithmetic(
@@ -39,15 +43,22 @@ def activation(
         expression, _ = expression_of(function, tuple(kinds.items()), options)
     except (KeyError, ValueError):
         return Decline(f"no kernel computes {name} with {dict(options)}")
-    return _plan(name, target, expression, list(operands.values()), out)
+    layouts = [x[:2] for x in operands.values() if isinstance(x, Geometry)]
+    layout = result_layout(layouts[::-1] if name in FOLLOW_THE_INPUT else layouts)
+    return _plan(name, target, expression, list(operands.values()), out, layout)
 
 
 def _plan(
-    name: str, target: Target, expression: Expression, inputs: Sequence[Input], out: Geometry | None
+    name: str,
+    target: Target,
+    expression: Expression,
+    inputs: Sequence[Input],
+    out: Geometry | None,
+    layout: Layout | None = None,
 ) -> Plan | Decline:
     first, *others = [x for x in (*inputs, out) if isinstance(x, Geometry)]
     if not target.force and all((x.shape, x.dtype) == (first.shape, first.dtype) for x in others):
         dims = coalesce(first.shape, [x.strides for x in (first, *others)], reorder=True)
         if all(set(dim.strides) == {1} for dim in dims) and len(dims) <= 1:
             return Decline("eager is as fast on dense operands of one dtype and layout")
-    return plan_expression(name, target, expression, inputs, out)
+    return plan_expression(name, target, expression, inputs, out, layout)

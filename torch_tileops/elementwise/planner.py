@@ -23,12 +23,16 @@ def plan_expression(
     expression: Expression,
     inputs: Sequence[Input],
     out: Geometry | None = None,
+    own_layout: Layout | None = None,
 ) -> Plan | Decline:
-    """With `out`, the one result goes there. It is one of the inputs, or overlaps none of them."""
+    """With `out`, the one result goes there. It is one of the inputs, or overlaps none of them.
+
+    Otherwise it has `own_layout`, which is for an expression that stands for one op of eager's.
+    """
     formula = formula_for(expression, tuple(map(kind_of, inputs)), target.gpu.arch)
     if isinstance(formula, Decline):
         return formula
-    layouts = _output_layouts(expression, inputs)
+    layouts = [own_layout] if own_layout else _output_layouts(expression, inputs)
     if layouts is None:
         return Decline("the shapes do not broadcast")
     if out:
