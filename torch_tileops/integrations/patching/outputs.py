@@ -104,4 +104,4 @@ class _WithRecipe:
     def _exchange(self: Any) -> Any:
         if not is_dynamo_compiling() and isinstance(recipe := self._logits, Recipe):
             self["logits"] = recipe.deferred()
-        return super()
+        return super(_WithRecipe, self)  # noqa: UP008 (Dynamo needs them from Python 3.12 on.)
