@@ -73,7 +73,7 @@ ENTRIES = [
         experts,
         reference=plain.moe,
         samples=lambda make: [experts(make), experts(make, 150, 72, 40, 5, 3)],
-        private_ops=("_moe_forward", "_moe_backward", "_sum_rows"),
+        private_ops=("_moe_forward", "_moe_backward", "_spread_rows", "_sum_rows"),
     ),
     Entry("mm", HALVES, example((6, 10), (10, 7)), "mm"),
     Entry("bmm", HALVES, example((3, 6, 10), (3, 10, 7)), "bmm"),

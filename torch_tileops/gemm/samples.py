@@ -73,7 +73,9 @@ def _grouped(make: Callable[..., Tensor]) -> Iterator[Callable[[], object]]:
         for op in (_ops.moe, _ops._moe_forward):
             yield partial(op, make(tokens, hidden), gate_up, down, *routing)
         slots, ends = make(tokens * k, hidden), make(experts, dtype=torch.int32)
-        yield partial(_ops._sum_rows, slots, make(tokens, k, dtype=torch.int32))
+        rows = make(tokens, k, dtype=torch.int32)
+        yield partial(_ops._sum_rows, slots, rows)
+        yield partial(_ops._spread_rows, make(tokens, hidden), rows)
         for a, b in ((slots, gate_up.mT), (slots, down), (slots.T, make(tokens * k, inner))):
             yield partial(functions.grouped_mm, a, b, offs=ends)
 

@@ -96,7 +96,6 @@ def gradients(
     both: Tensor,
     ends: Tensor,
     rows: Tensor,
-    tokens: Tensor,
     wanted: list[bool],
     *given: object,
     consumes: bool = False,
@@ -111,7 +110,8 @@ def gradients(
     # The bias's share of a weight's gradient can cancel the rest, so their sum is rounded once.
     by_slot = (args.weights if args.down_bias is None else args.weights.float()).reshape(-1)
     weights = by_slot.new_empty(rows.shape).index_put_((rows,), by_slot)
-    gathered = _ops._sum_rows.default(grad, tokens[:, None])
+    by_token = rows.view(args.index.shape)
+    gathered = _ops._spread_rows.default(grad, by_token)
     inner, of_both = grouped_mm(gathered, down, ends), both if consumes else torch.empty_like(both)
     operands = *halves(both, args.interleaved), weights[:, None], inner
     operands += () if consumes else halves(of_both, args.interleaved)
@@ -132,13 +132,9 @@ def gradients(
     del gathered, inner, operands
 
     if wanted[0]:
-        found[0] = _ops._sum_rows.default(
-            grouped_mm(of_both, gate_up, ends), rows.view(args.index.shape)
-        )
+        found[0] = _ops._sum_rows.default(grouped_mm(of_both, gate_up, ends), by_token)
     if wanted[1]:
-        found[1] = like(
-            gate_up, of_both.mT, _ops._sum_rows.default(args.input, tokens[:, None]), ends
-        )
+        found[1] = like(gate_up, of_both.mT, _ops._spread_rows.default(args.input, by_token), ends)
     if wanted[5]:
         found[5] = sum_rows(of_both, ends)
     return [

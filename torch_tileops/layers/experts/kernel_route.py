@@ -42,9 +42,9 @@ def route_kernel(p: RouteParams, setup: Constexpr) -> None:
     for first in range(start, stop, LOADS * WARP):
         chosen = _load(p, dtype, first + lane, stop)
         for i in cutlass.range_constexpr(LOADS):
-            earlier += Int32(chosen[i][0] < Uint32(expert))
-            own += Int32(chosen[i][0] == Uint32(expert))
-            valid += Int32(chosen[i][0] < Uint32(cute.arch.grid_dim()[0]))
+            earlier += Int32(chosen[i] < Uint32(expert))
+            own += Int32(chosen[i] == Uint32(expert))
+            valid += Int32(chosen[i] < Uint32(cute.arch.grid_dim()[0]))
     require(reduce_warp("add", valid) == cutlass.max(stop - start, 0), OUT_OF_RANGE)
     earlier, own = reduce_warp("add", earlier), reduce_warp("add", own)
     if lane == 0:
@@ -59,27 +59,24 @@ def route_kernel(p: RouteParams, setup: Constexpr) -> None:
     for first in range(start, select(own > 0, stop, start), LOADS * WARP):
         chosen = _load(p, dtype, first + lane, stop)
         for i in cutlass.range_constexpr(LOADS):
-            is_own = chosen[i][0] == Uint32(expert)
+            is_own = chosen[i] == Uint32(expert)
             ahead, count = voters(is_own)
             _store(p.rows, first + lane + i * WARP, row + ahead, is_own)
-            _store(p.tokens, row + ahead, chosen[i][1], is_own)
             row += count
 
 
-def _load(
-    p: RouteParams, dtype: torch.dtype, first: Value, stop: Value
-) -> list[tuple[Value, Value]]:
-    """The expert and the token of each of a lane's slots. What is no expert gives a huge number."""
+def _load(p: RouteParams, dtype: torch.dtype, first: Value, stop: Value) -> list[Value]:
+    """The expert of each of a lane's slots. What is no expert gives a huge number."""
     slots, loads = [first + i * WARP for i in range(LOADS)], []
     for slot in slots:
         token, choice = divide_unsigned(slot, p.k)
         address = p.index + Int64(token) * p.strides[0] + Int64(choice) * p.strides[1]
-        loads.append((load_global(address, 8 * dtype.itemsize, slot < stop), token))
+        loads.append(load_global(address, 8 * dtype.itemsize, slot < stop))
     found = []
-    for slot, (words, token) in zip(slots, loads, strict=True):
+    for slot, words in zip(slots, loads, strict=True):
         (value,) = unpack(words, ELEMENT_TYPES[dtype], 1)
         fits = (slot < stop) & (type(value)(Int32(value)) == value)
-        found.append((select(fits, Uint32(value), Uint32(2**32 - 1)), token))
+        found.append(select(fits, Uint32(value), Uint32(2**32 - 1)))
     return found
 
 
@@ -88,6 +85,6 @@ def _store(vector: Value, at: Value, value: Value, predicate: Value) -> None:
 
 
 def program(dtype: torch.dtype, arch: int) -> Program:
-    addresses = [Int64(0) for _ in range(3)]
+    addresses = [Int64(0) for _ in range(2)]
     params = RouteParams(Int64(0), (Int64(0), Int64(0)), Int32(0), Int32(0), *addresses)
     return Program(route_kernel, params, (dtype, arch), MAX_THREADS)

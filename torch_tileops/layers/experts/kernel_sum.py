@@ -1,4 +1,4 @@
-"""Each row of the result is a weighted sum of `k` chosen rows. With one, that is a gather."""
+"""Each row of the result is a weighted sum of `k` chosen rows."""
 
 import cutlass
 from cutlass import Constexpr, Float32, Int32, Int64, cute
@@ -9,7 +9,7 @@ from ...primitives.memory import load_global, store_global
 from ...primitives.ptx import Value
 from ...primitives.sync import follow_previous_kernel
 from ...runtime.compiler import Program
-from .params import SUM_THREADS, SumConfig, SumParams
+from .params import ROW_THREADS, SumConfig, SumParams
 
 
 @cute.kernel
@@ -19,7 +19,7 @@ def sum_kernel(p: SumParams, setup: Constexpr) -> None:
     The planner guarantees that the threads can be counted in 31 bits.
     """
     config, arch = setup
-    number = cute.arch.block_idx()[0] * SUM_THREADS + cute.arch.thread_idx()[0]
+    number = cute.arch.block_idx()[0] * ROW_THREADS + cute.arch.thread_idx()[0]
     row, thread = divide_unsigned(number, p.threads)
     vectors = [thread + i * p.threads for i in range(config.runs)]
     follow_previous_kernel(arch)
@@ -73,4 +73,4 @@ def program(config: SumConfig, arch: int) -> Program:
 
     sizes = [Int32(0) for _ in range(4)]
     params = SumParams(Int64(0), strides(), Int64(0), Int64(0), strides(), Int64(0), *sizes)
-    return Program(sum_kernel, params, (config, arch), SUM_THREADS)
+    return Program(sum_kernel, params, (config, arch), ROW_THREADS)

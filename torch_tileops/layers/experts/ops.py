@@ -33,14 +33,14 @@ def formula(gate: Callable[[Tensor, Tensor], Tensor], *given: Any) -> tuple[Tens
     gate_up, down = (y if args.transposed else y.mT for y in (args.gate_up, args.down))
     chosen, order = index.flatten().long().sort(stable=True)
     counts = chosen.new_zeros(experts).index_add(0, chosen, torch.ones_like(chosen))
-    ends, rows, tokens = counts.cumsum(0).int(), order.argsort(), order // max(index.shape[1], 1)
+    ends, rows = counts.cumsum(0).int(), order.argsort()
     # Through the slots, a token's gradient is a sum in a fixed order.
     slots = x[:, None].expand(*index.shape, x.shape[1]).flatten(0, 1)
     both = grouped_mm(slots[order], gate_up, ends, args.gate_up_bias)
     inner = gate(*backward.halves(both, args.interleaved)).to(x.dtype)
     y = grouped_mm(inner, down, ends, args.down_bias)[rows].view(*index.shape, x.shape[1])
     y = (y * args.weights.to(widened(x.dtype))[..., None]).sum(1).to(y.dtype)
-    return y, both, ends, rows.int(), tokens.int()
+    return y, both, ends, rows.int()
 
 
 def _checked(*given: Any) -> Arguments:
@@ -57,7 +57,7 @@ def _eager(*args: Any) -> tuple[Tensor, ...]:
 def _fake(*given: Any) -> tuple[Tensor, ...]:
     args = _checked(*given)
     x, (experts, inner), slots = args.input, args.sizes, args.index.numel()
-    routing = [x.new_empty(size, dtype=torch.int32) for size in (experts, slots, slots)]
+    routing = [x.new_empty(size, dtype=torch.int32) for size in (experts, slots)]
     return x.new_empty(x.shape), x.new_empty(slots, 2 * inner), *routing
 
 
@@ -66,7 +66,7 @@ def _flops(x: Tensor, gate_up: Tensor, down: Tensor, index: Tensor, *_: Any) -> 
 
 
 def _backward_flops(*args: Any) -> int:
-    wanted, (_, gate_up, down, index) = args[5], args[6:10]
+    wanted, (_, gate_up, down, index) = args[4], args[5:9]
     sizes = gate_up[0].numel() * (wanted[0] + wanted[1]), down[0].numel() * (1 + wanted[2])
     return int(2 * index.numel() * sum(sizes))
 
@@ -81,12 +81,12 @@ def _backward_fake(*args: Any) -> list[Tensor]:
         is_flipped = i in (1, 2) and backward.is_flipped(x, args[-3])
         return x.new_empty(x.mT.shape).mT if is_flipped else x.new_empty(x.shape)
 
-    return [like(i, x) for i, x in enumerate(args[6 : 6 + TENSORS]) if args[5][i]]
+    return [like(i, x) for i, x in enumerate(args[5 : 5 + TENSORS]) if args[4][i]]
 
 
 _forward = define(
     Op(
-        f"_moe_forward({SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+        f"_moe_forward({SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
         functools.partial(_planner.plan_forward, True),
         ROUTES,
         reference=_eager,
@@ -97,7 +97,7 @@ _forward = define(
 )
 _backward = define(
     Op(
-        "_moe_backward(Tensor grad, Tensor both, Tensor ends, Tensor rows, Tensor tokens, "
+        "_moe_backward(Tensor grad, Tensor both, Tensor ends, Tensor rows, "
         f"bool[] wanted, {SCHEMA}) -> Tensor[]",
         lambda *_: Decline("each of its steps has a plan of its own"),
         ROUTES,
@@ -106,6 +106,15 @@ _backward = define(
         steps=_backward_steps,
         part_of="moe",
         flops=_backward_flops,
+    )
+)
+define(
+    Op(
+        "_spread_rows(Tensor input, Tensor rows) -> Tensor",
+        _planner.plan_spread_rows,
+        (),
+        reference=lambda x, rows: x[rows.flatten().argsort() // max(rows.shape[1], 1)].contiguous(),
+        part_of="moe",
     )
 )
 define(

@@ -4,7 +4,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-SUM_THREADS = 256
+ROW_THREADS = 256
+"""Of the kernels that spread and sum rows."""
 LOADS = 8
 """In flight for each thread."""
 
@@ -19,8 +20,18 @@ class RouteParams(NamedTuple):
     """For each expert, where its rows end once the slots are sorted."""
     rows: Any
     """For each slot, its row."""
+
+
+class SpreadParams(NamedTuple):
+    source: Any
+    strides: tuple[Any, Any]
+    """In bytes, from token to token and from vector to vector."""
+    rows: Any
+    out: Any
     tokens: Any
-    """For each row, its token."""
+    vectors: Any
+    """Of a token."""
+    k: Any
 
 
 class SumConfig(NamedTuple):

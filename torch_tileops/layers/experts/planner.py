@@ -1,4 +1,4 @@
-"""The forward is one plan: the routing, a gather of tokens, two products, and each token's sum."""
+"""The forward is one plan: the routing, the tokens' spread, two products, and each token's sum."""
 
 import functools
 import math
@@ -30,7 +30,7 @@ from ...runtime.plan import (
     ceil_div,
 )
 from .arguments import Arguments
-from .params import LOADS, SUM_THREADS, RouteParams, SumConfig, SumParams
+from .params import LOADS, ROW_THREADS, RouteParams, SpreadParams, SumConfig, SumParams
 
 NAME = "moe"
 MAX_COUNT = 2**30
@@ -39,7 +39,7 @@ TOO_LARGE = Decline("there are too many tokens; call it on slices of them")
 
 
 def plan_forward(saves: bool, target: Target, *given: Any) -> Plan | Decline:
-    """If it `saves`, further results are the gate's input and the routing's three vectors."""
+    """If it `saves`, further results are the gate's input and the routing's two vectors."""
     args = Arguments(*given)
     if fault := args.fault():
         return Decline(fault)
@@ -60,10 +60,10 @@ def plan_forward(saves: bool, target: Target, *given: Any) -> Plan | Decline:
 
     out = room(True, dtype, tokens, hidden)
     both = room(saves, dtype, slots, 2 * inner) if saves or args.interleaved else None
-    ends, rows, sources = (room(saves, torch.int32, size) for size in (experts, slots, slots))
+    ends, rows = (room(saves, torch.int32, size) for size in (experts, slots))
     # The gathered tokens have been read by the time that the experts' results take their place.
     wide, narrow = room(False, dtype, slots, hidden), room(False, dtype, slots, inner)
-    results = 5 if saves else 1
+    results = 4 if saves else 1
 
     first = _gate(target, args, _dense(wide, dtype, slots, hidden), ends, narrow, both)
     if isinstance(first, Decline):
@@ -78,7 +78,7 @@ def plan_forward(saves: bool, target: Target, *given: Any) -> Plan | Decline:
         return next(each for each in found if isinstance(each, Decline))
 
     threads = min(WARP * ceil_div(max(slots, 1), WARP * LOADS), MAX_THREADS)
-    params = RouteParams(index.address, _in_bytes(index), slots, k, ends, rows, sources)
+    params = RouteParams(index.address, _in_bytes(index), slots, k, ends, rows)
     route = Launch(
         KernelSpec(f"{NAME}_route", f"{__package__}.kernel_route", index.dtype),
         experts,
@@ -88,7 +88,7 @@ def plan_forward(saves: bool, target: Target, *given: Any) -> Plan | Decline:
     gathered = Geometry((slots, hidden), (hidden, 1), dtype)
     launches = [
         route,
-        *_sum_rows(x, x.address, sources, None, wide, slots, 1),
+        *_spread_rows(x, rows, wide, k),
         *found[0][1],
         *first[1],
     ]
@@ -181,6 +181,26 @@ def _in_bytes(x: Geometry) -> tuple[int, int]:
     return x.strides[0] * x.dtype.itemsize, x.strides[1] * x.dtype.itemsize
 
 
+def _vector(x: Geometry) -> int:
+    rows = math.gcd(x.strides[0], x.shape[1]) * x.dtype.itemsize
+    is_aligned = math.gcd(x.misalignment, rows) % VECTOR_BYTES == 0
+    return VECTOR if is_aligned and x.strides[1] == 1 else 1
+
+
+def _spread_rows(x: Geometry, rows: Reference, out: Reference, k: int) -> list[Launch]:
+    (tokens, width), (down, along), vector = x.shape, _in_bytes(x), _vector(x)
+    spec = KernelSpec(f"{NAME}_spread", f"{__package__}.kernel_spread", vector * x.dtype.itemsize)
+    vectors, launches = width // vector, []
+    most = max(MAX_COUNT // max(vectors, 1), 1)
+    for first in range(0, tokens if vectors and k else 0, most):
+        count, source = min(most, tokens - first), x.address + first * down
+        params = SpreadParams(
+            source, (down, along * vector), rows + first * k * 4, out, count, vectors, k
+        )
+        launches.append(Launch(spec, ceil_div(count * vectors, ROW_THREADS), ROW_THREADS, params))
+    return launches
+
+
 def _sum_rows(
     x: Geometry,
     address: Reference,
@@ -191,8 +211,7 @@ def _sum_rows(
     k: int,
 ) -> list[Launch]:
     width, strides = x.shape[1], _in_bytes(x)
-    is_aligned = math.gcd(x.misalignment, strides[0], width * x.dtype.itemsize) % VECTOR_BYTES == 0
-    vector = VECTOR if is_aligned and x.strides[1] == 1 else 1
+    vector = _vector(x)
     loads, runs = (LOADS, 1) if k > 2 else (k or 1, 4 // (k or 1))
     config = SumConfig(x.dtype, vector, loads, runs, weights and weights.dtype)
     spec = KernelSpec(f"{NAME}_sum", f"{__package__}.kernel_sum", config)
@@ -208,8 +227,14 @@ def _sum_rows(
         params = SumParams(
             address, strides, chosen, factors, steps, sums, count, vectors, threads, k
         )
-        launches.append(Launch(spec, ceil_div(count * threads, SUM_THREADS), SUM_THREADS, params))
+        launches.append(Launch(spec, ceil_div(count * threads, ROW_THREADS), ROW_THREADS, params))
     return launches
+
+
+def plan_spread_rows(target: Target, x: Geometry, rows: Geometry) -> Plan | Decline:
+    (tokens, k), width, builder = rows.shape, x.shape[1], PlanBuilder()
+    out = builder.add(Buffer((tokens * k, width), (width, 1), x.dtype))
+    return builder.plan("rows", 1, _spread_rows(x, rows.address, out, k))
 
 
 def plan_sum_rows(target: Target, x: Geometry, index: Geometry) -> Plan | Decline:
