@@ -132,7 +132,7 @@ class _Run:
         reach = len(self.wanted) * VECTOR_BYTES
         is_ragged = (Uint32(self.bytes_left) < reach) & (self.bytes_left & VECTOR_BYTES - 1 != 0)
         furthest = self.source + self.lines[-1] * stream.line_bytes + reach
-        self.is_at_end = is_ragged & (furthest > stream.end)
+        self.is_at_end = is_ragged & (furthest > stream.end) & (self.lines_left > 0)
         """Whether a vector may reach past the operand's last element."""
 
     def vectors(self, line: Value | int) -> Iterator[tuple[Value, Value, Value, Value]]:
