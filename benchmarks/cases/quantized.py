@@ -1,5 +1,6 @@
 """Products of fp8 operands, and of 16-bit inputs with an 8-bit weight."""
 
+import dataclasses
 from functools import partial
 
 import torch
@@ -73,6 +74,26 @@ def int8_weight(sizes: Shape, target: float | None = None) -> Case:
     )
 
 
+def beside_16_bits(sizes: Shape) -> Case:
+    """With many tokens, the peer is the product with a weight that was widened beforehand."""
+    case = int8_weight(sizes)
+
+    def inputs(device: str) -> tuple[Tensor, ...]:
+        x, values, scales = case.inputs(device)
+        return x, values, scales, (values * scales).to(x.dtype)
+
+    return dataclasses.replace(
+        case,
+        name=f"{case.name} beside bf16",
+        inputs=inputs,
+        ours=lambda x, values, scales, wide: tileops.quantized_linear(x, values, scales),
+        eager=lambda x, values, scales, wide: F.linear(x, wide),
+        is_compilable=False,
+        recipe=None,
+        margins=Margins(1.15, 1.5, 2.5),
+    )
+
+
 CASES = [
     scaled_mm((8192, 14336, 4096), 714.7),
     scaled_mm((4096, 4096, 4096), 106.2),
@@ -80,4 +101,5 @@ CASES = [
     scaled_mm((16, 14336, 4096), 24.9),
     int8_weight((1, 14336, 4096), 22.9),
     int8_weight((16, 4096, 14336), 27.9),
+    *map(beside_16_bits, [(512, 14336, 4096), (8192, 14336, 4096), (8192, 3072, 1024)]),
 ]

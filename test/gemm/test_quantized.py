@@ -7,9 +7,11 @@ import torch
 from gemm import plain
 
 import torch_tileops as tileops
+from fuzz.guards import Guarded
 from support import meta
 from support.accuracy import assert_accurate, assert_same, check_accuracy
 from support.fused import with_gradients
+from torch_tileops.gemm import params, tiling
 from torch_tileops.nn import QuantizedLinear
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -48,6 +50,22 @@ def test_results_and_gradients_are_accurate(kind, tokens, n, k, device):
         )
     ]
     assert_accurate(*found)
+
+
+@pytest.mark.parametrize("shape", tiling.WIDENING_SHAPES, ids=str)
+@pytest.mark.parametrize(("n", "write"), [(1000, params.TRANSPOSED), (1003, params.SINGLY)])
+def test_every_tile_puts_each_result_in_its_place(n, write, shape, gpu, monkeypatch):
+    monkeypatch.setattr(tiling, "WIDENING_SHAPES", (shape,))
+    x, values, bias = (
+        torch.randint(-1, 2, size, device=gpu).half() for size in ((301, 400), (n, 400), (n,))
+    )
+    scales = 2.0 ** torch.randint(2, (n, 1), device=gpu)
+    with tileops.mode("force", route="wgmma"), Guarded() as guarded:
+        y = tileops.quantized_linear(x, values.to(torch.int8), scales, bias)
+    guarded.check()
+    (kernel,) = guarded.kernels
+    assert (kernel.config.tile[:2], kernel.config.epilogue.writes) == (shape[:2], (write,))
+    assert_same(y, torch.nn.functional.linear(x, values * scales.half(), bias))
 
 
 def test_a_product_that_overflows_float16_before_its_scale_is_right(device):

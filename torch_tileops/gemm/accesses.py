@@ -10,6 +10,7 @@ from .params import (
     ROW,
     SHIFTED,
     SINGLY,
+    TRANSPOSED,
     VECTOR,
     VECTORS,
     Epilogue,
@@ -26,11 +27,12 @@ def epilogue_of(p: Problem) -> Epilogue:
         read = _read(x, p.n)
         reads.append(PAIRS if read == VECTORS and reads.count(VECTORS) == MAX_STAGED else read)
     writes = [_whole(y, p.n) for y in p.results]
-    if writes in ([SINGLY], [PAIRS]) and (
-        p.results[0].dtype.itemsize,
-        p.results[0].column_stride,
-    ) == (HALF_BYTES, 1):
-        writes = [SHIFTED]
+    if writes in ([SINGLY], [PAIRS]) and (only := p.results[0]).dtype.itemsize == HALF_BYTES:
+        if only.column_stride == 1:
+            writes = [SHIFTED]
+        elif (only.row_stride, p.batch, p.groups) == (1, 1, None):
+            flipped = only._replace(row_stride=only.column_stride)
+            writes = writes if flipped.alignment(p.m) % VECTOR else [TRANSPOSED]
     return Epilogue(p.formula, tuple(reads), tuple(writes))
 
 

@@ -29,6 +29,7 @@ from .params import (
     ROW,
     SHIFTED,
     STRIP_ROWS,
+    TRANSPOSED,
     VECTORS,
     WARP_ROWS,
     Sink,
@@ -169,6 +170,9 @@ def _store(
         write, view = epilogue.writes[i], sink.results[i]
         if write == VECTORS:
             staged.store_vectors(config.span, view, block, chunk.start, words, buffer)
+            continue
+        if write == TRANSPOSED:
+            staged.store_transposed(view, block, chunk.start, words, buffer)
             continue
         size, count = epilogue.formula.output_dtypes[i].itemsize, 1 + (write == PAIRS)
         runs = split_elements(words, size * count, chunk.columns // 2 // count)

@@ -50,6 +50,8 @@ SINGLY, PAIRS, VECTORS = "singly", "pairs", "vectors"
 """How a matrix is read or written. Vectors are of 16-bit elements, and pass shared memory."""
 SHIFTED = "shifted"
 """How an only result of 16 bits may be written too: in vectors, at any alignment."""
+TRANSPOSED = "transposed"
+"""Likewise: in vectors that run down its columns."""
 
 ALONG_M, ALONG_K = "m", "k"
 """Where a product is cut into groups, whose ends only the GPU knows. Along M each group has a B of
@@ -226,7 +228,7 @@ class WgmmaConfig(NamedTuple):
         """The shared memory of one warp's epilogue: its operands' buffers, then its results'."""
         reads, writes = self.epilogue[1:]
         shifted = WARP_ROWS // 2 * (self.tile.columns + VECTOR) * HALF_BYTES
-        buffers = reads.count(VECTORS) * self.ahead + (VECTORS in writes)
+        buffers = reads.count(VECTORS) * self.ahead + (VECTORS in writes or TRANSPOSED in writes)
         return buffers * self.buffer_bytes + shifted * (SHIFTED in writes)
 
     @property

@@ -35,7 +35,7 @@ class Block(NamedTuple):
 
 def _place(span: int, buffer: Value, row: Value, vector: Value) -> Value:
     pitch = span * HALF_BYTES
-    swizzle = (row >> (LINE_BYTES // pitch - 1)) & (span // VECTOR - 1)
+    swizzle = (row >> (LINE_BYTES // pitch - 1).bit_length()) & (span // VECTOR - 1)
     return buffer + row * pitch + (vector ^ swizzle) * VECTOR_BYTES
 
 
@@ -78,6 +78,26 @@ def store_vectors(
     vectors = [load_shared(shared, 8 * VECTOR_BYTES) for shared, _, _ in places]
     for vector, (_, address, is_wanted) in zip(vectors, places, strict=True):
         store_global(address, vector, 8 * VECTOR_BYTES, is_wanted)
+
+
+def store_transposed(
+    view: View, block: Block, start: int, words: list[Value], buffer: Value
+) -> None:
+    """For a view whose columns are contiguous. A line of the buffer is a column of two vectors."""
+    lane, starts = cute.arch.lane_idx(), range(0, 4 * len(words), 16)
+    own = (lane >> 4) * HALF + (lane & 7), lane >> 3 & 1
+    cute.arch.sync_warp()
+    for at in starts:
+        address = _place(WARP_ROWS, buffer, own[0] + at, own[1])
+        wgmma.store_matrices(address, words[at // 4 :][:4], transposed=True)
+    cute.arch.sync_warp()
+    column, half = divide_unsigned(lane, 2)
+    first = address_in(view, block.line + half * HALF, block.column + column)
+    places = [_place(WARP_ROWS, buffer, column + at, half) for at in starts]
+    vectors = [load_shared(place, 8 * VECTOR_BYTES) for place in places]
+    for at, vector in zip(starts, vectors, strict=True):
+        is_wanted = (block.rows > half * HALF) & (block.columns - column > start + at)
+        store_global(first + (start + at) * view.column_bytes, vector, 8 * VECTOR_BYTES, is_wanted)
 
 
 def store_shifted(view: View, block: Block, row: int, words: list[Value], staging: Value) -> None:

@@ -54,9 +54,12 @@ PROMOTING_SHAPES = (
 """These leave registers for a second set of sums."""
 WIDENING_SHAPES = (
     Shape(128, 256, 1, 2),
+    Shape(128, 192, 1, 2),
     Shape(128, 128, 1, 2),
+    Shape(128, 96, 1, 2),
     Shape(128, 64, 1, 2),
     Shape(128, 16, 2, 2),
+    Shape(192, 16, 1, 3),
 )
 """The weight is A, and the tokens are the columns."""
 SHIFTING_SHAPES = (Shape(128, 128, 1, 2), Shape(128, 64, 2, 2), Shape(64, 64, 2, 1))

@@ -77,9 +77,11 @@ def wait(sums: Sequence[Value], pending: int) -> list[Value]:
     return update_in_place(f"wgmma.wait_group.sync.aligned {pending};", sums, [])
 
 
-def store_matrices(address: Value, words: Sequence[Value]) -> None:
-    """Store four 8 x 8 matrices of 16-bit values. Lane `8 * i + r` gives row r of matrix i."""
-    text = f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {register_list(1, 4)};"
+def store_matrices(address: Value, words: Sequence[Value], transposed: bool = False) -> None:
+    """Store four 8 x 8 matrices of 16-bit values. Lane `8 * i + r` gives row r of matrix i, or its
+    column r if they are `transposed`."""
+    name = f"stmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16"
+    text = f"{name} [$0], {register_list(1, 4)};"
     inline(text, [], [address, *words], pure=False)
 
 
