@@ -27,8 +27,11 @@ SLOWEST = 1.35
 """Tilings that the model finds so many times slower than the best are not timed."""
 MAX_SETS = 48
 LEAST_MULTIPLIES, MOST_MULTIPLIES = 2**26, 2**35
+LEAST_LARGE, MOST_LARGE = 2**34, 2**38
 ROUNDS = 60
-SEED, PRODUCTS = 0, 100
+SEED, PRODUCTS, LARGE_PRODUCTS = 0, 100, 26
+DOUBT = 0.015
+"""Estimates that differ by this share might as well have come in the other order."""
 
 
 def draw_products(seed: int, count: int) -> list[Product]:
@@ -39,6 +42,17 @@ def draw_products(seed: int, count: int) -> list[Product]:
         if LEAST_MULTIPLIES <= m * n * k <= MOST_MULTIPLIES and max(m, n) * k <= 2**27:
             layouts = draw.choice(("rc", "rc", "rr", "cr"))
             products.append(Product("mm", 1, m, n, k, layouts, torch.bfloat16))
+    return products
+
+
+def draw_large_products(seed: int, count: int) -> list[Product]:
+    """Those of a linear layer. Every other one has an odd N."""
+    draw, products = random.Random(seed), list[Product]()
+    while len(products) < count:
+        m, n, k = (64 * math.ceil(2 ** draw.uniform(9, 14.5) / 64) for _ in "mnk")
+        if LEAST_LARGE <= m * n * k <= MOST_LARGE:
+            n += len(products) % 2 * draw.choice((1, 3, 5))
+            products.append(Product("mm", 1, m, n, k, "rc", torch.bfloat16))
     return products
 
 
@@ -72,9 +86,8 @@ def measure(product: Product) -> dict[str, float]:
     for function in functions.values():
         contenders.check(function(*sets[0]), expected)
     functions["cublas"] = torch.mm
-    return timing.race(
-        {name: timing.capture(f, sets, arena) for name, f in functions.items()}, False, 2
-    )
+    replays = {name: timing.capture(f, sets, arena) for name, f in functions.items()}
+    return timing.race(replays, product.multiplies > MOST_MULTIPLIES, 2)
 
 
 Samples = Sequence[tuple[Problem, list[tuple[Tiling, float]], float]]
@@ -87,11 +100,15 @@ def errors(samples: Samples, rates: costs.Rates) -> list[list[float]]:
 
 
 def misfit(samples: Samples, rates: costs.Rates) -> float:
-    """What all tilings of a product are off by changes no choice, and so counts for less."""
-    rows = [(statistics.fmean(row), row) for row in errors(samples, rates)]
-    return sum(
-        0.2 * abs(mean) + statistics.fmean([abs(x - mean) for x in row]) for mean, row in rows
-    )
+    """The time that the choices lose counts most, and an error that all tilings share least."""
+    total = 0.0
+    for row, (_, timed, _) in zip(errors(samples, rates), samples, strict=True):
+        mean, best = statistics.fmean(row), min(us for _, us in timed)
+        losses = [math.log(us / best) for _, us in timed]
+        chances = [math.exp(-(x - mean + y) / DOUBT) for x, y in zip(row, losses, strict=True)]
+        total += 2 * statistics.fmean(losses, chances) + 0.2 * abs(mean)
+        total += statistics.fmean([abs(x - mean) for x in row])
+    return total
 
 
 def fit(samples: Samples) -> costs.Rates:
@@ -125,13 +142,15 @@ def _compile(spec: Any) -> None:
 def run(path: Path) -> None:
     """The file keeps the times. What it lacks is measured and added."""
     times = json.loads(path.read_text()) if path.exists() else {}
-    products = {x.case().name: x for x in draw_products(SEED, PRODUCTS)}
+    drawn = draw_products(SEED, PRODUCTS) + draw_large_products(SEED, LARGE_PRODUCTS)
+    products = {x.case().name: x for x in drawn}
     missing = {name: x for name, x in products.items() if name not in times}
     specs = {y.kernel for x in missing.values() for *_, plan in promising(x) for y in plan.launches}
     with multiprocessing.get_context("fork").Pool() as pool:  # Before CUDA starts.
         pool.map(_compile, specs, chunksize=1)
     for name, product in missing.items():
         times[name] = measure(product)
+        torch.cuda.empty_cache()
         path.write_text(json.dumps(times))
 
     samples = []

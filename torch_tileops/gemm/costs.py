@@ -11,8 +11,8 @@ from typing import NamedTuple
 from ..expr.types import Formula
 from ..runtime.geometry import Gpu
 from ..runtime.plan import ceil_div
-from .params import ALONG_M, LINE_BYTES, Tiling
-from .problem import Matrix, Problem
+from .params import ALONG_M, HALF_BYTES, LINE_BYTES, VECTOR, Tiling
+from .problem import Matrix, Problem, round_up
 
 
 class Rates(NamedTuple):
@@ -20,30 +20,37 @@ class Rates(NamedTuple):
 
     launch: float = 2.21
     """Of a kernel with next to nothing to do."""
-    pair_m: float = 0.0997
-    pair_n: float = 0.0441
+    pair_m: float = 0.0663
+    pair_n: float = 0.207
     """More for one in clusters along M, or along N."""
     read: float = 3.38e-7
     write: float = 2.82e-7
     """For each byte of the GPU's memory."""
     reread: float = 0.178
     """The share that is read again, of an operand that many clusters want."""
-    tensor: float = 1.92e-5
+    tensor: float = 1.95e-5
     """A step, for each element of the tile."""
-    narrow: float = 0.0337
+    narrow: float = 0.0346
     """More for a tile half as wide, which reads shared memory more often for the same work."""
-    boost: float = 0.142
+    boost: float = 0.178
     """The share of that which a higher clock saves, times the share of idle multiprocessors."""
     least: float = 0.0884
     """No step is shorter."""
-    load: float = 0.00125
+    load: float = 0.0012
     """For each line of a box, while every multiprocessor loads."""
-    straddle: float = 2.08
-    multicast: float = 0.461
+    straddle: float = 2.12
+    multicast: float = 0.255
     """Factors on that, for a line that spans two in the L2, and for one that a pair shares."""
-    store: float = 2.26e-5
+    unshared: float = 0.263
+    """The share of a large 16-bit A's loads that a tile half as wide does not hide.
+
+    Neighbouring CTAs read the same lines of B, but each its own of A.
+    """
+    store: float = 2.65e-5
     """For each byte that a tile's epilogue moves."""
-    exposed: float = 0.67
+    shifted: float = 2.03
+    """A factor on that, where the result's rows are odd."""
+    exposed: float = 0.476
     """The share of an epilogue that ping-pong does not hide."""
     merge: float = 0.858
     partial: float = 4.49e-7
@@ -52,8 +59,12 @@ class Rates(NamedTuple):
 
 RATES = Rates()
 WIDEST = 256
-WIDEN = 2.3e-3
-"""For each line of 8-bit elements that is widened."""
+LARGE_BYTES = 2**24
+"""Of an A that `Rates.unshared` applies to in full."""
+STORED_COLUMNS = 32
+"""An epilogue takes as long as for the next multiple of this."""
+WIDEN = 3.3e-3
+"""For each line of 8-bit elements that is widened. The products hide a part of that."""
 SHIFT = 5.2e-3
 """For each line of an odd B that is aligned in shared memory."""
 INSTRUCTION = 5e-6
@@ -113,7 +124,10 @@ def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling]
         rates.load * (rates.straddle if x.line_stride * x.itemsize % LINE_BYTES else 1)
         for x in (p.a, p.b)
     ]
-    element = rates.store * p.element_bytes + INSTRUCTION * _instructions(p.formula)
+    is_odd = p.results[0].column_stride == 1 and p.results[0].row_stride % VECTOR
+    element = rates.store * p.element_bytes * (rates.shifted if is_odd else 1)
+    element += INSTRUCTION * _instructions(p.formula)
+    unshared = rates.unshared * min(p.a.bytes / LARGE_BYTES, 1) * (p.a.itemsize == HALF_BYTES)
     memory = _memory_model(p, rates)
 
     def estimate(tiling: Tiling) -> float:
@@ -124,16 +138,20 @@ def wgmma_model(gpu: Gpu, p: Problem, rates: Rates = RATES) -> Callable[[Tiling]
         of_b = width * b_line
         if width % line and not p.b.k_major:
             of_b = line * ceil_div(width, line) * b_line
-        loads = a_line * (min(rows, p.m) if p.a.k_major else rows) * rates.multicast**pair_n
-        loads += of_b * products * widening * rates.multicast**pair_m
+        of_a = a_line * (min(rows, p.m) if p.a.k_major else rows) * rates.multicast**pair_n
+        active = min(ctas / sms, 1)
+        loads = (of_a + of_b * products * widening * rates.multicast**pair_m) * active
         tensor = rates.tensor * rows * columns * (1 - rates.boost * (1 - ctas / (waves * sms)))
-        tensor *= 1 + rates.narrow * (WIDEST / columns - 1)
-        tensor = max(tensor, WIDEN * rows / 2) * widening if widening > 1 else tensor
+        narrowness = WIDEST / columns - 1
+        tensor *= 1 + rates.narrow * narrowness
+        tensor = math.hypot(tensor * widening, WIDEN * rows) if widening > 1 else tensor
         tensor = max(tensor, shift * columns)
-        step = math.cbrt(tensor**3 + (loads * min(ctas / sms, 1)) ** 3 / 4)
-        step = max(step, rates.least, loads * min(ctas / sms, 1))
+        step = max(math.cbrt(tensor**3 + loads**3 / 4), rates.least, loads)
+        if across > 1:  # Otherwise A is read once, and the memory's limit covers that.
+            step += unshared * of_a * active * (1 - 1 / down) * narrowness
         mainloop = ceil_div(k, tile.depth * splits) * step * lines
-        epilogue = height * width * (element if splits == 1 else 4 * products * rates.store)
+        stored = height * round_up(width, STORED_COLUMNS)
+        epilogue = stored * (element if splits == 1 else 4 * products * rates.store)
         busy = waves * (mainloop + epilogue)
         if turns > 1:
             turn = max(mainloop + rates.exposed * epilogue, epilogue)
