@@ -17,7 +17,7 @@ from torch_tileops import elementwise, gemm
 from torch_tileops.rowwise import ROUTES
 from torch_tileops.runtime.registry import OPS
 
-from .draws import DRAWS, MARGIN, SPECIALS, Draw
+from .draws import DRAWS, MARGIN, MIN_NOISY, SPECIALS, Draw
 from .functions import draw_arguments, draw_function
 from .plain import PLAIN
 
@@ -25,6 +25,8 @@ RUNNING_MEANS = ("var_mean", "std_mean", "group_norm", "layer_norm", "rms_norm",
 """Whether eager turns an infinity in a row into NaN depends on its place and on the row's width."""
 MULTIPROCESSORS = (None, None, 1, 2, 8)
 """Planned for a small GPU, small tensors take the tiles, loops and routes of large ones."""
+UNEVEN_ROWS = "an operand of the epilogue has rows that are not evenly spaced"
+"""The one reason for which a drawn function may be declined when no route is named."""
 
 
 def draw_case(entry, seed, device, most, margin=MARGIN):
@@ -66,8 +68,10 @@ def run_function(seed, device, most=2**17, guarded=None):
     source, function, args, route, sms = draw_call(seed, device, most)
     if guarded:
         guarded.sms = sms
-    mode = tileops.mode("auto" if device == "cpu" else "force", route=route if guarded else None)
-    try:
+
+    def outcomes(args):
+        """For each result and gradient: ours, eager's and the exact one."""
+        mode = tileops.mode("auto" if device == "cpu" else "force", route=guarded and route)
         with mode, guarded or contextlib.nullcontext():
             if device == "cpu":
                 with tileops.mode("force"):
@@ -80,12 +84,22 @@ def run_function(seed, device, most=2**17, guarded=None):
             with_gradients(in_float64(function), *to_float64(args)),
         )
         assert [(y.dtype, y.shape) for y in ours] == [(y.dtype, y.shape) for y in eager]
-        for number, each in enumerate(zip(ours, eager, truth, strict=True)):
-            _assert_near(
-                *[y.detach().cpu() for y in each], _most_elements(args), f"result {number}"
-            )
-    except tileops.Declined:
-        if not route or not guarded:
+        return [[y.detach().cpu() for y in each] for each in zip(ours, eager, truth, strict=True)]
+
+    try:
+        for number, each in enumerate(outcomes(args)):
+            terms, label = _most_elements(args), f"result {number}"
+            try:
+                _assert_near(*each, terms, label)
+            except AssertionError:
+                if each[0].numel() >= MIN_NOISY:
+                    raise
+                # Eager may have been lucky, so the result is pooled with those on other values.
+                others = [outcomes(_scaled(args, i))[number] for i in range(1, MIN_NOISY)]
+                pooled = map(torch.stack, zip(each, *others, strict=True))
+                _assert_near(*pooled, terms * MIN_NOISY, label)
+    except tileops.Declined as reason:
+        if not guarded or not (route or UNEVEN_ROWS in str(reason)):
             raise
         return False
     except Exception as error:
@@ -200,7 +214,8 @@ def _compare(entry, args, kwargs, guarded, draw):
     if not all(_equal(a, b).all() for a, b in zip(ours, eager, strict=True)):
         assert not entry.exact or _differentiates(entry, draw), "an exact result differs"
         terms = _most_elements(args)
-        wide = to_float64(args), tree_map_only(torch.Tensor, to_float64, kwargs)
+        widened = {key: x for key, x in kwargs.items() if key == "dtype" or torch.is_tensor(x)}
+        wide = to_float64(args), kwargs | to_float64(widened)
         for number, each in enumerate(zip(ours, eager, outcome(entry.eager, *wide), strict=True)):
             _assert_near(*each, terms, f"result {number}")
 
@@ -210,6 +225,16 @@ def _own_copy(x, differentiate):
     memory = x.detach().as_strided([_span(x)], [1], 0).clone()
     view = memory.as_strided(x.shape, x.stride(), x.storage_offset())
     return view.requires_grad_(differentiate and x.is_floating_point())
+
+
+def _scaled(args, step):
+    def scale(x):
+        own = _own_copy(x, x.requires_grad)
+        if x.is_floating_point():
+            own.detach().as_strided([_span(x)], [1], 0).mul_(1 - step / (2 * MIN_NOISY))
+        return own
+
+    return tree_map_only(torch.Tensor, scale, args)
 
 
 def _span(x):

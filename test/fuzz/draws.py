@@ -195,6 +195,7 @@ def experts(d, name, dtype):
         d.size(9),
         d.size(4),
     )
+    inner = max(inner, -(-MIN_NOISY // hidden))
     options = {"transposed": d.random() < 0.3, "interleaved": d.random() < 0.3}
     step = -1 if options["transposed"] else 1
     shapes = [count, *[2 * inner, hidden][::step]], [count, *[hidden, inner][::step]]

@@ -32,7 +32,9 @@ def on_fp8(function):
     """For the tests that vary a first argument of 16-bit floats."""
 
     def call(a, b, *args):
-        a, b = (x.detach().to(torch.float8_e4m3fn).contiguous() for x in (a, b))
+        # cuBLAS refuses a single row with an odd stride, which `contiguous` would keep.
+        layout = {"memory_format": torch.contiguous_format}
+        a, b = (x.detach().to(torch.float8_e4m3fn, **layout) for x in (a, b))
         return function(a, b.mT, *[x.detach() for x in args], out_dtype=torch.bfloat16)
 
     return call

@@ -9,7 +9,8 @@ def topk(x, k, dim=-1, largest=True, sorted=True):
     eager = torch.topk(x, k, dim, largest, sorted)
     if x.device.type != KERNEL_DEVICE or not x.dim():
         return eager
-    order = x.sort(dim=dim, descending=largest, stable=True).indices
+    # On a GPU, `sort` takes a NaN whose sign bit is set for the smallest value. `topk` does not.
+    order = x.where(x == x, x.abs()).sort(dim=dim, descending=largest, stable=True).indices
     indices = order.narrow(dim, 0, k).contiguous()
     return type(eager)((x.gather(dim, indices), indices))
 
