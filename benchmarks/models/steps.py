@@ -118,7 +118,7 @@ _DECODER = functools.partial(_on_text, 4, 2048)
 STEPS = {
     "llama-step": Workload(_llama, _DECODER, _ALL),
     "qwen3-step": Workload(_qwen3, _DECODER, _ALL),
-    "moe-step": Workload(_moe, _DECODER, (*_UNCOMPILED, "compile")),
+    "moe-step": Workload(_moe, _DECODER, _ALL),
     "bert-step": Workload(_bert, functools.partial(_on_text, 32, 512), _ALL),
     "vit-step": Workload(_vit, _classifying, _ALL),
     "unet-step": Workload(_unet, _denoising, ("eager", "enable", "compile")),
