@@ -112,7 +112,10 @@ ENTRIES = [
         lambda make: ((make(6, 8), make(10, 8) - 1, classes(make, 10, 6)), {}),
         reference=plain.linear_cross_entropy,
         samples=linear_cross_entropy_samples,
-        private_ops=("_head_forward", "_head_backward", "_add_product", "_scale_"),
+        private_ops=(
+            *("_head_forward", "_head_backward", "_linear_cross_entropy"),
+            *("_add_product", "_scale_"),
+        ),
     ),
     Entry(
         "rope",

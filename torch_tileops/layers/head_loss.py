@@ -1,5 +1,6 @@
 """Declares `linear_cross_entropy`: a head whose function of rows is `_losses`."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
@@ -143,9 +144,16 @@ def _lift(target: Tensor, weight: Tensor | None, ignored: int, smoothing: float)
     return HALF_LIFT / torch.where(largest > 0, largest, 1)
 
 
-def _flat(x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any) -> tuple[Head, list[Any]]:
+def _flat(
+    waits: bool, x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any
+) -> tuple[Head, list[Any]]:
     tokens = target.numel()
-    return _as_head(x.reshape(tokens, x.shape[-1]), linear_weight, target.reshape(tokens), *args)
+    x, target = x.reshape(tokens, x.shape[-1]), target.reshape(tokens)
+    head, own = _as_head(x, linear_weight, target, *args)
+    if waits:
+        first_number = sum(isinstance(y, Tensor) for y in own)
+        head = head._replace(ignoring=(head.products[0].stop, first_number))
+    return head, own
 
 
 def _wanted(needs: Any, has_bias: bool) -> list[int]:
@@ -153,7 +161,7 @@ def _wanted(needs: Any, has_bias: bool) -> list[int]:
     return [i for i, at in enumerate((0, 1, 3)[: 2 + has_bias]) if needs[at]]
 
 
-def _run(needs: Any, *args: Any) -> tuple[Any, ...]:
+def _run(waits: bool, needs: Any, *args: Any) -> tuple[Any, ...]:
     """The loss, a mean's divisor, the lift, and what the head keeps for its backward."""
     x, _, target, bias, weight, reduction, ignore_index, smoothing, _, out_dtype = args
     wanted, ignored = (
@@ -162,7 +170,7 @@ def _run(needs: Any, *args: Any) -> tuple[Any, ...]:
     )
     is_lifted = x.dtype == torch.float16 and reduction != "none" and wanted
     lift = _lift(target, weight, ignored, smoothing) if is_lifted else None
-    head, own = _flat(*args[:5], lift, *args[5:])
+    head, own = _flat(waits, *args[:5], lift, *args[5:])
     losses, shares, *rest = head_ops.forward(head, own, wanted)
     loss, divisor = losses.view(target.shape) if reduction == "none" else losses.sum(), None
     if reduction == "mean":
@@ -176,7 +184,7 @@ def _save(ctx: Any, results: tuple[Any, ...], *args: Any) -> None:
     ctx.save_for_backward(*args[:5], *results[1:])
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(waits: bool, ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     x, linear_weight, target, bias, weight, divisor, lift, *kept = ctx.saved_tensors
     if not head_ops.is_plain_backward(grad):
 
@@ -191,7 +199,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         divisor = torch.where(counts & (divisor == 0), torch.nan, divisor)
     for factor in (divisor, lift):
         grad = grad if factor is None else grad / factor
-    head, own = _flat(x, linear_weight, target, bias, weight, lift, *ctx.options)
+    head, own = _flat(waits, x, linear_weight, target, bias, weight, lift, *ctx.options)
     grads: list[Tensor | None] = [None] * len(head.body.outputs)
     grads[head.summed or 0] = grad.expand(target.shape).reshape(target.numel())
     wanted = _wanted(ctx.needs_input_grad, bias is not None)
@@ -204,10 +212,17 @@ def _applies(*args: Any) -> bool:
     return (weight is None or not weight.requires_grad) and _objection(*args) is None
 
 
-def _steps(*args: Any) -> Tensor:
+def _steps(waits: bool, *args: Any) -> Tensor:
     if _objection(*args):
         return fall_back(_public, args)
-    return _run([False] * 4, *args)[0]
+    return _run(waits, [False] * 4, *args)[0]
+
+
+def _gradient(waits: bool) -> Gradient:
+    def forward(*args: Any) -> tuple[Any, ...]:
+        return _run(waits, [t is not None and t.requires_grad for t in args[:4]], *args)
+
+    return Gradient(_save, functools.partial(_backward, waits), forward, _applies)
 
 
 def _under_autocast(
@@ -255,14 +270,20 @@ _public = Op(
     _plan,
     head_ops.ROUTES,
     reference=_eager,
-    gradient=Gradient(
-        _save,
-        _backward,
-        lambda *args: _run([t is not None and t.requires_grad for t in args[:4]], *args),
-        _applies,
-    ),
+    gradient=_gradient(False),
     autocast=_under_autocast,
-    steps=_steps,
+    steps=functools.partial(_steps, False),
     flops=lambda x, linear_weight, *_: 2 * x.numel() * math.prod(linear_weight.shape[:-1]),
 )
 define(_public)
+
+waiting_for_targets = define(
+    dataclasses.replace(
+        _public,
+        schema=f"_{_public.schema}",
+        gradient=_gradient(True),
+        steps=functools.partial(_steps, True),
+        part_of=_public.name,
+    )
+)
+"""The same, but the host reads the targets, to leave out the ignored ones at their end."""

@@ -17,7 +17,7 @@ from ..runtime.geometry import Geometry, Target
 from ..runtime.op import Gradient, Op
 from ..runtime.plan import Decline, Plan, ceil_div
 from ..runtime.registry import OPS, define, registration_lock
-from . import heads
+from . import head_tails, heads
 from .heads import Call, Head
 
 ROUTES = ("chunked",)
@@ -62,12 +62,12 @@ def plan(head: Head, target: Target, *args: Any) -> Plan | Decline:
 
 def _forward_steps(*args: Any) -> list[Tensor]:
     with without_autocast():
-        return heads.forward(_call(*args))
+        return head_tails.forward(_call(*args))
 
 
 def _backward_steps(*args: Any, consumes: bool = False) -> list[Tensor]:
     with without_autocast():
-        return heads.backward(_call(*args[:4]), args[4], args[5], consumes)
+        return head_tails.backward(_call(*args[:4]), args[4], args[5], consumes)
 
 
 def _forward_fake(*args: Any) -> list[Tensor]:

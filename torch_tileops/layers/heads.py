@@ -50,6 +50,8 @@ class Head(NamedTuple):
     """If set, the only result that has a gradient, which is the same for every token."""
     is_lifted: bool = False
     """That result is scaled so that its gradient for the logits suits the range of float16."""
+    ignoring: tuple[int, int] | None = None
+    """The positions of the targets and of `ignore_index`, if `head_tails` may leave tokens out."""
 
     @property
     def products(self) -> list[range]:

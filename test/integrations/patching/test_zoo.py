@@ -8,6 +8,7 @@ from integrations.patching import zoo
 from integrations.patching.models import assert_same, has_computed_logits, ops_of, step, twins
 
 import torch_tileops as tileops
+from torch_tileops.layers import heads
 
 SAMPLE = {
     "granite": ("causal", "a scale on the logits"),
@@ -100,7 +101,34 @@ def test_a_model_compiles_into_one_graph(model_type):
     (model, patched), graphs = twins(model), []
     patched.compile(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
     assert_agree(patched, model, inputs)
-    assert ("linear_cross_entropy" in graphs[0].code) == (model_type != "bert")
+    assert "linear_cross_entropy" in graphs[0].code
+
+
+@pytest.mark.parametrize("model_type", ["granite", "bert"])
+def test_a_compiled_model_leaves_ignored_tokens_out_of_the_head(model_type, monkeypatch):
+    torch.compiler.reset()
+    model, inputs = tiny(model_type, layers=0)
+    (model, patched), counts, project = twins(model), [], heads._project
+    monkeypatch.setattr(heads, "_project", lambda y, *a: (counts.append(len(y)), project(y, *a)))
+    patched.compile(backend="aot_eager", fullgraph=True)
+    tokens = inputs["input_ids"].repeat(2, 1)
+    for stride, stance in ((3, "default"), (2, "fail_on_recompile"), (1, "fail_on_recompile")):
+        labels = tokens.where(torch.arange(tokens.shape[1]) % stride == 0, -100)
+        with torch.compiler.set_stance(stance):
+            assert_agree(patched, model, {"input_ids": tokens, "labels": labels})
+    assert counts == [128, 256, 320]
+
+
+@pytest.mark.cuda
+def test_a_compiled_model_follows_its_labels_in_a_cuda_graph():
+    torch.compiler.reset()
+    model, inputs = tiny("bert", layers=0)
+    (model, patched), tokens = twins(model.cuda()), inputs["input_ids"].repeat(2, 1).cuda()
+    patched.compile(mode="reduce-overhead", fullgraph=True)
+    for stride in (3, 4, 1, 2):
+        labels = tokens.where(torch.arange(tokens.shape[1]).cuda() % stride == 0, -100)
+        inputs = {"input_ids": tokens, "labels": labels}
+        assert not zoo.differences(step(patched, inputs), step(model, inputs))
 
 
 def test_the_loss_stays_fused_after_a_graph_break():

@@ -1,6 +1,7 @@
 """Reads, compares and copies the code of a `forward`."""
 
 import ast
+import dis
 import functools
 import inspect
 import sys
@@ -24,6 +25,12 @@ def names_in(function: Any) -> frozenset[str]:
     """The globals and attributes that it mentions."""
     code = getattr(innermost(function), "__code__", None)
     return frozenset(code.co_names if code else ())
+
+
+def is_global_in(function: Any, name: str) -> bool:
+    """Whether it reads a global of this name, and no attribute."""
+    steps = dis.get_instructions(innermost(function))
+    return {step.opname for step in steps if step.argval == name} == {"LOAD_GLOBAL"}
 
 
 def source_of(function: Any) -> Any:

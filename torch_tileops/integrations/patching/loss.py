@@ -8,11 +8,13 @@ import inspect
 from typing import Any
 
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+from torch.nn import functional as F
 from transformers.loss import loss_utils
 
 from . import outputs, standins
 from .binding import KEEP_LOGITS, Forward, Replacement, Unfit, is_as_shipped
-from .code import calls_in, names_in, rewrapped, source_of, tree_of
+from .code import calls_in, exchanged, is_global_in, names_in, rewrapped, source_of, tree_of
 from .labels import Labels
 from .pending import Pending
 from .standins import StandIn
@@ -67,6 +69,8 @@ def _replacement(
 ) -> Replacement:
     inner = inspect.unwrap(original)
     source = source_of(inner)
+    if is_global_in(inner, "CrossEntropyLoss"):
+        inner = exchanged(inner, {"CrossEntropyLoss": _criterion})
     labels_at = list(inspect.signature(original).parameters).index("labels") - 1
     uses_loss_function = "loss_function" in names_in(inner)
     with_recipe = outputs.subclasses_of(vars(source).get(name) for name in names_in(inner))
@@ -101,6 +105,13 @@ def _replacement(
     bypasses = *standins.BYPASSED, (loss_utils, "fixed_cross_entropy"), (source, "CrossEntropyLoss")
     when_compiled = not (criteria or names_in(inner) & COMPILER_OBSTACLES)
     return Replacement("loss", forward, op_of, when_compiled, bypasses)
+
+
+def _criterion(*args: Any, **options: Any) -> Forward:
+    """`CrossEntropyLoss`, in a form that Dynamo lets take `Pending` logits."""
+    if args or not is_dynamo_compiling():
+        return nn.CrossEntropyLoss(*args, **options)
+    return functools.partial(F.cross_entropy, **options)
 
 
 class _Model(StandIn):

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ... import functions as ops
+from ...layers.head_loss import waiting_for_targets
 from ...runtime import compat
 from .labels import Labels
 from .logits import Step, finished, product_dtype
@@ -211,14 +212,14 @@ def _cross_entropy(
 
     if head is None:
         return ops.cross_entropy(scaled(rows), target, **options)
+    loss: Callable[..., Tensor] = ops.linear_cross_entropy
     if logits.labels is not None:
         logits.labels.have_loss = True
         if reduction != "none":
             rows, target = logits.labels.without_ignored(rows, target, ignore_index)
+            loss = waiting_for_targets if logits.labels.is_compiled else loss
     bias: Any = head.bias
     if logits.steps and logits.steps[0][0] == "add":
         added = logits.steps[0][1].to(head.weight.dtype)
         bias = added if bias is None else bias + added
-    return ops.linear_cross_entropy(
-        scaled(rows), head.weight, target, linear_bias=scaled(bias), **options
-    )
+    return loss(scaled(rows), head.weight, target, linear_bias=scaled(bias), **options)
