@@ -19,8 +19,8 @@ test: $(SETUP)
 test-newest: $(SETUP)
 	$(PYTHON) -m pip install -q --upgrade --target build/newest transformers==$(NEWEST_TRANSFORMERS)
 	PYTHONPATH=build/newest:$$PYTHONPATH $(PYTHON) -m pytest -q -n auto --maxprocesses 8 \
-	  $(addprefix test/integrations/patching/test_,binding.py experts.py families.py logits.py loss.py \
-	    masks.py mlps.py rope.py sampling.py zoo.py) $(ARGS)
+	  $(addprefix test/integrations/patching/test_,binding.py experts.py families.py grouped_keys.py \
+	    logits.py loss.py masks.py mlps.py rope.py sampling.py zoo.py) $(ARGS)
 
 # Compares every model type of Transformers, patched and not.
 zoo: $(SETUP)

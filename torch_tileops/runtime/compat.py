@@ -76,6 +76,11 @@ def scaled_mm(*args: Any) -> Tensor:
     return result
 
 
+def prefers_cudnn_attention(*args: Any) -> bool:
+    """Whether `scaled_dot_product_attention` would choose that kernel."""
+    return torch._fused_sdp_choice(*args) == int(_C._SDPBackend.CUDNN_ATTENTION)
+
+
 def autocast_covers(name: str) -> bool:
     """Which ops CUDA autocast has a rule for depends on the release."""
     return bool(_C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", "AutocastCUDA"))

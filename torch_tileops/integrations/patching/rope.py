@@ -15,6 +15,7 @@ from ... import functions as ops
 from ...fuse import fuse
 from ...layers.rope import mismatch
 from ...runtime.operands import widened
+from . import grouped_keys
 from .binding import Forward, Replacement, Unfit, as_shipped, is_watched
 from .code import calls_in, exchanged, innermost, names_in, source_of, tree_of
 
@@ -62,7 +63,8 @@ def _attention(original: Forward, names: tuple[str, ...], bypassed: Any) -> Repl
     for name, call in calls_in(tree_of(original)):
         if name in names and not _keeps_defaults(call, getattr(source, name)):
             raise Unfit(f"it gives {name} further arguments")
-    with_ours = exchanged(original, {n: _in_place_of(source, n, f) for n, f in forms.items()})
+    ropes = {name: _in_place_of(source, name, form) for name, form in forms.items()}
+    with_ours = exchanged(original, ropes | grouped_keys.globals_for(original))
 
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         # Here the `kernels` package keeps a RoPE that the user has chosen for this one module.
