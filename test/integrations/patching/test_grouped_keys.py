@@ -18,7 +18,7 @@ CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBa
 def padded(device):
     inputs = batch(3, 64, device)
     mask = torch.ones_like(inputs["input_ids"])
-    mask[0, -20:] = mask[1, :9] = 0
+    mask[0, -20:] = mask[1, 5:9] = 0  # With no key at all in a row, cuDNN can give NaN gradients.
     return inputs | {"attention_mask": mask}
 
 
