@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..runtime.op import Deferred, Gradient, Op
-from ..runtime.operands import HALVES, autocasts
+from ..runtime.operands import HALVES, narrowed
 from ..runtime.registry import define
 from . import ROUTES, gradients
 
@@ -18,8 +18,7 @@ FACTORS = "*, Scalar beta=1, Scalar alpha=1"
 
 
 def to_autocast_dtype(*args: Any) -> list[Any]:
-    dtype = torch.get_autocast_dtype("cuda")
-    return [x.to(dtype) if autocasts(x) and x.is_cuda else x for x in args]
+    return [narrowed(x) if isinstance(x, Tensor) and x.is_cuda else x for x in args]
 
 
 def _with_out_dtype(name: str, *args: Any) -> Tensor:

@@ -18,7 +18,7 @@ from ..rowwise.gradients import eager_gradients
 from ..runtime.dispatch import fall_back
 from ..runtime.geometry import Geometry, Scalar, Target
 from ..runtime.op import Gradient, Op
-from ..runtime.operands import autocasts
+from ..runtime.operands import autocasts, narrowed
 from ..runtime.plan import Decline, Plan
 from ..runtime.registry import define
 from . import head_ops
@@ -228,11 +228,6 @@ def _gradient(waits: bool) -> Gradient:
 def _under_autocast(
     x: Tensor, linear_weight: Tensor, target: Tensor, *args: Any
 ) -> tuple[Any, ...]:
-    def narrowed(tensor: Tensor | None) -> Tensor | None:
-        if tensor is None or not autocasts(tensor):
-            return tensor
-        return tensor.to(torch.get_autocast_dtype("cuda"))
-
     linear_bias, *options, out_dtype = args
     out_dtype = torch.float32 if out_dtype is None and autocasts(x) else out_dtype
     return narrowed(x), narrowed(linear_weight), target, narrowed(linear_bias), *options, out_dtype

@@ -15,6 +15,11 @@ def autocasts(x: Any) -> bool:
     return isinstance(x, torch.Tensor) and x.is_floating_point() and x.dtype != torch.float64
 
 
+def narrowed(x: Any) -> Any:
+    """An argument as CUDA autocast gives it to an op that it runs in 16 bits."""
+    return x.to(torch.get_autocast_dtype("cuda")) if autocasts(x) else x
+
+
 def float32_under_autocast(x: torch.Tensor, *args: Any) -> tuple[Any, ...]:
     """The `Op.autocast` of an op that autocast runs in float32, and whose dtype comes last."""
     return x, *args[:-1], torch.float32 if args[-1] is None and autocasts(x) else args[-1]

@@ -13,7 +13,7 @@ from ...expr.graph import Builder, Expression
 from ...expr.types import FP8
 from ...runtime.compat import scaled_mm, without_autocast
 from ...runtime.op import Deferred, Gradient, Op
-from ...runtime.operands import FLOATS, autocasts, widened
+from ...runtime.operands import FLOATS, narrowed, widened
 from ...runtime.registry import define
 from .. import ROUTES
 
@@ -74,9 +74,7 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 def _under_autocast(
     x: Tensor, values: Tensor, scales: Tensor, bias: Tensor | None
 ) -> tuple[Any, ...]:
-    dtype = torch.get_autocast_dtype("cuda")
-    first, last = (y.to(dtype) if y is not None and autocasts(y) else y for y in (x, bias))
-    return first, values, scales, last
+    return narrowed(x), values, scales, narrowed(bias)
 
 
 define(

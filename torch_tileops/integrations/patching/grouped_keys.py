@@ -16,7 +16,7 @@ from torch.nn import functional as F
 from transformers.integrations import sdpa_attention
 
 from ...runtime import compat
-from ...runtime.operands import autocasts
+from ...runtime.operands import narrowed
 from .binding import Forward, is_as_shipped
 from .code import exchanged, source_of, tree_of
 
@@ -40,7 +40,8 @@ def globals_for(forward: Forward) -> dict[str, Any]:
 
 def _attend(module: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 4 and _would_copy(*args) and kwargs.get("position_bias") is None:
-        args = *map(_as_under_autocast, args[:3]), args[3]
+        if torch.is_autocast_enabled("cuda"):
+            args = *map(narrowed, args[:3]), args[3]
         if _goes_to_cudnn(kwargs.get("dropout", 0.0), *args):
             return _without_copies()(module, *args, **kwargs)
     return SDPA(module, *args, **kwargs)
@@ -56,11 +57,6 @@ def _would_copy(query: Any, key: Any, value: Any, mask: Any) -> bool:
         and is_as_shipped(F.scaled_dot_product_attention)
         and not (compat.is_transformed() or compat.is_jit_tracing())
     )
-
-
-def _as_under_autocast(x: Tensor) -> Tensor:
-    is_cast = torch.is_autocast_enabled("cuda") and autocasts(x)
-    return x.to(torch.get_autocast_dtype("cuda")) if is_cast else x
 
 
 def _goes_to_cudnn(dropout: float, query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> bool:

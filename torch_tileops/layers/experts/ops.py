@@ -14,7 +14,7 @@ from ...gemm.grouped.ops import grouped_mm
 from ...rowwise.gradients import eager_gradients
 from ...runtime.compat import without_autocast
 from ...runtime.op import Deferred, Gradient, Op
-from ...runtime.operands import HALVES, autocasts, widened
+from ...runtime.operands import HALVES, narrowed, widened
 from ...runtime.plan import Decline
 from ...runtime.registry import define
 from ..head_ops import is_plain_backward, may_consume
@@ -146,8 +146,7 @@ def _gradients(ctx: Any, grad: Tensor) -> list[Tensor | None]:
 
 def under_autocast(*args: Any) -> list[Any]:
     """The routing's weights keep their dtype."""
-    dtype = torch.get_autocast_dtype("cuda")
-    return [x.to(dtype) if i != 4 and autocasts(x) else x for i, x in enumerate(args)]
+    return [x if i == 4 else narrowed(x) for i, x in enumerate(args)]
 
 
 define(
