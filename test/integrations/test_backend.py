@@ -301,3 +301,25 @@ def test_a_second_process_runs_the_graphs_that_the_first_one_cached(device):
     """
     run_python(code)
     assert "regions: 2\nnew code: 0\n" in run_python(code)
+
+
+def test_a_retained_graph_does_not_get_cached_code_that_overwrites_what_it_saved(
+    device, monkeypatch
+):
+    monkeypatch.setattr(regions, "MIN_MULTIPLIES", 0)
+
+    def loss(x, weight, other):
+        hidden = F.gelu(F.linear(x, weight)).flip(0)
+        return torch.sin(hidden.float() @ other.float()).square().sum()
+
+    args = tensors([(96, 64), (256, 64), (256, 64)], device)
+    wanted = torch.autograd.grad(loss(*args), args)
+    with torch._inductor.utils.fresh_cache():
+        for retains in (False, False, True):  # The first trace declares ops, and so differs.
+            torch._dynamo.reset()
+            result = torch.compile(loss, backend=tileops.backend, fullgraph=True)(*args)
+            for _ in range(1 + retains):
+                found = torch.autograd.grad(result, args, retain_graph=retains)
+                for ours, eager in zip(found, wanted, strict=True):
+                    assert (ours - eager).float().norm() < 0.02 * eager.float().norm()
+    assert ops_in(tileops.backend.rewritten) == ["fuse"] * 3

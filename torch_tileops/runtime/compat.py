@@ -1,5 +1,6 @@
 """PyTorch's private names. Nothing else in the package uses one."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -169,7 +170,21 @@ def inductor(module: str) -> Any:
 
 
 def inductor_compiler(mode: str | None, options: dict[str, Any] | None) -> Any:
-    return torch._TorchCompileInductorWrapper(mode, options, None)
+    """Its cached code is also told apart by the saved tensors that it may overwrite.
+
+    Inductor's own keys leave them out. Without a cached trace to raise an error, a retained graph
+    would get code that destroys what its next backward reads.
+    """
+    module, settings = inductor("compile_fx"), torch.compiler.config
+
+    def inner(*args: Any, **kwargs: Any) -> Any:
+        donated = inductor("utils").get_donated_idxs() if kwargs.get("is_backward") else None
+        tag = f"{settings.cache_key_tag} donated {donated}" if donated else settings.cache_key_tag
+        with settings.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            return module.compile_fx_inner(*args, **kwargs)
+
+    patches = torch._TorchCompileInductorWrapper(mode, options, None).config
+    return functools.partial(module.compile_fx, inner_compile=inner, config_patches=patches)
 
 
 def without_cached_traces() -> AbstractContextManager[None]:
