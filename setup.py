@@ -1,6 +1,7 @@
 """Ships the launcher's sources, and a built launcher too if PyTorch is importable here."""
 
 import importlib.util
+import os
 import shutil
 import sys
 import warnings
@@ -18,6 +19,8 @@ class BuildWithLauncher(build_py):
         if not HAS_TORCH or self.editable_mode:
             return
         sys.path.insert(0, str(Path(__file__).parent))
+        # Finding the user's cache takes a library that pip installs only after this build.
+        os.environ.setdefault("TILEOPS_CACHE_DIR", str(Path(self.build_lib).with_name("cache")))
         try:
             from torch_tileops.runtime.build import launcher_library
 

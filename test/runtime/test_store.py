@@ -17,6 +17,12 @@ def name_of(number, suffix="kernel"):
     return f"entry-{number:024x}.{suffix}"
 
 
+def test_by_default_it_is_in_the_users_cache_folder(tmp_path, monkeypatch):
+    monkeypatch.delenv("TILEOPS_CACHE_DIR", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    assert store.folder() == tmp_path / "torch_tileops"
+
+
 def test_it_is_private_to_its_user(folder):
     previous = os.umask(0)
     try:

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._appdirs import user_cache_dir
 from torch._library import simple_registry
 from torch._subclasses import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
@@ -31,7 +30,6 @@ __all__ = [
     "tree_map",
     "tree_map_only",
     "tree_unflatten",
-    "user_cache_dir",
 ]
 
 _C: Any = torch._C

@@ -12,8 +12,6 @@ import warnings
 from collections.abc import Iterable
 from pathlib import Path
 
-from .compat import user_cache_dir
-
 DIGEST_BYTES = 32
 MAX_BYTES = 2**30
 """Room for every kernel of a few architectures and releases. Beyond it, the oldest entries go."""
@@ -26,7 +24,11 @@ _room: collections.Counter[Path] = collections.Counter()
 
 
 def folder() -> Path:
-    return Path(os.environ.get("TILEOPS_CACHE_DIR") or user_cache_dir("torch_tileops"))
+    if chosen := os.environ.get("TILEOPS_CACHE_DIR"):
+        return Path(chosen)
+    import platformdirs  # Not at the top: `setup.py` imports this before pip installs it.
+
+    return platformdirs.user_cache_path("torch_tileops")
 
 
 def fingerprint(parts: Iterable[bytes]) -> str:
