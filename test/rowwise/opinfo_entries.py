@@ -114,7 +114,7 @@ ENTRIES = [
         samples=linear_cross_entropy_samples,
         private_ops=(
             *("_head_forward", "_head_backward", "_linear_cross_entropy"),
-            *("_add_product", "_scale_"),
+            *("_add_product", "_scale", "_scale_"),
         ),
     ),
     Entry(

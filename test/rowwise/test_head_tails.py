@@ -85,3 +85,39 @@ def test_either_pass_may_be_the_one_that_does_not_wait(is_read, device, monkeypa
     args = arguments(device, torch.bfloat16, 200)
     assert_right(outcome(waiting_for_targets, *args), args)
     assert not answers
+
+
+@pytest.fixture
+def compiled(request, monkeypatch):
+    monkeypatch.setattr(heads, "MAX_CHUNK", 256)
+    torch.compiler.reset()
+    # PyTorch's keys lack that size, and whether a graph is retained.
+    with torch.compiler.config.patch(cache_key_tag=request.node.name):
+        yield torch.compile(waiting_for_targets, fullgraph=True)
+
+
+def test_inductor_scales_the_weights_gradient_in_its_place(device, compiled, monkeypatch):
+    places, finish = [], heads._Gradients.finish
+
+    def noting_places(gradients):
+        found = finish(gradients)
+        places.extend(x.data_ptr() for x in found)
+        return found
+
+    monkeypatch.setattr(heads._Gradients, "finish", noting_places)
+    args = arguments(device, torch.bfloat16, 500)
+    ours = outcome(compiled, *args)
+    assert_right(ours, args)
+    assert ours[2].data_ptr() == places[1]
+
+    loss, *grads = outcome(compiled, *arguments(device, torch.bfloat16, 0))
+    assert loss.isnan() and not any(grad.any() for grad in grads)
+
+
+def test_a_compiled_graph_that_is_retained_keeps_its_gradients(device, compiled):
+    args = x, head, bias, target = arguments(device, torch.bfloat16, 500)
+    leaves = [y.detach().requires_grad_() for y in (x, head, bias)]
+    loss = compiled(*leaves[:2], target, linear_bias=leaves[2])
+    for _ in range(2):
+        grads = torch.autograd.grad(3 * loss, leaves, retain_graph=True)
+        assert_right((loss.detach(), *grads), args)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..elementwise import ROUTES as ELEMENTWISE_ROUTES
 from ..elementwise import fused as elementwise
+from ..expr.evaluate import evaluate
 from ..expr.graph import Builder, Expression, Term
 from ..runtime.op import Deferred, Op
 from ..runtime.operands import HALVES
@@ -110,8 +111,26 @@ def _scaling(dtype: torch.dtype) -> Expression:
     return builder.finish([scaled(x.to(torch.float32), factor).to(dtype)], [x, factor])
 
 
+def _scale_in_pytorch(label: str, total: Tensor, factor: Tensor, dtype: torch.dtype) -> Tensor:
+    return evaluate(_scaling(dtype), [total, factor])[0]
+
+
+_scale = define(
+    Op(
+        "_scale(str op, Tensor total, Tensor factor, ScalarType dtype) -> Tensor",
+        lambda target, op, total, factor, dtype: _planner.plan_expression(
+            op, target, _scaling(dtype), [total, factor]
+        ),
+        ELEMENTWISE_ROUTES,
+        reference=_scale_in_pytorch,
+        decomposition=_scale_in_pytorch,
+        part_of=lambda op, *_: op,
+    )
+)
+
+
 def _scale_through_a_copy(label: str, total: Tensor, factor: Tensor) -> None:
-    total.copy_(elementwise.run(label, _scaling(total.dtype), [total, factor])[0])
+    total.copy_(_scale(label, total, factor, total.dtype))
 
 
 _scale_in_place = define(
@@ -132,4 +151,4 @@ def scale(label: str, total: Tensor, factor: Tensor, dtype: torch.dtype, consume
     if consumes and total.dtype == dtype:
         _scale_in_place(label, total, factor)
         return total.detach()
-    return elementwise.run(label, _scaling(dtype), [total, factor])[0]
+    return _scale(label, total, factor, dtype)

@@ -140,7 +140,9 @@ def backward(
 ) -> list[Tensor | None]:
     """A gradient, or None, for each argument."""
     is_last = may_consume(*kept, *grads)
-    function = functools.partial(_backward_steps, consumes=True) if is_last else _backward
+    # Inductor scales a kept gradient in its place, but only if it sees the step.
+    is_open = is_last or Call(head, args, wanted).only_scales
+    function = functools.partial(_backward_steps, consumes=is_last) if is_open else _backward
     found = function(_key(head), *_lists(args), list(wanted), list(kept), list(grads))
     return list(map(dict(zip(wanted, found, strict=True)).get, range(len(args))))
 

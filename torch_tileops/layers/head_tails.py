@@ -78,7 +78,7 @@ def backward(
     call: Call, kept: Sequence[Tensor], grads: Sequence[Tensor | None], consumes: bool
 ) -> list[Tensor]:
     """`heads.backward`, which has a product left only after a single chunk."""
-    if call.is_one_chunk and any(call.trains) and (front := _front_of(call)):
+    if not call.only_scales and (front := _front_of(call)):
         pairs = zip(call.wanted, kept, strict=True)
         call, kept = front, [y[: front.tokens] if front.keeps_logits(i) else y for i, y in pairs]
     return heads.backward(call, kept, grads, consumes)

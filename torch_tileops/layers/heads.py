@@ -141,6 +141,11 @@ class Call:
         arguments, logits = len(self.args) - head.shift, tuple(range(count))
         return chunking.joint(head.body, arguments, self.inner, head.summed, logits)
 
+    @property
+    def only_scales(self) -> bool:
+        """Whether that is all that is left for the backward."""
+        return bool(self.joint) and not (any(self.trains) and self.is_one_chunk)
+
     def gradient_dtype(self, position: int) -> torch.dtype:
         """While it is summed, and if it is made early, until it is scaled."""
         dtype: torch.dtype = self.args[position].dtype
