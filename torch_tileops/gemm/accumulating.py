@@ -115,6 +115,7 @@ def _scale_in_pytorch(label: str, total: Tensor, factor: Tensor, dtype: torch.dt
     return evaluate(_scaling(dtype), [total, factor])[0]
 
 
+# `elementwise.run` would declare its op during the trace, too late for Inductor to decompose it.
 _scale = define(
     Op(
         "_scale(str op, Tensor total, Tensor factor, ScalarType dtype) -> Tensor",
